@@ -13,7 +13,8 @@ use azure_identity::{
     WorkloadIdentityCredential, WorkloadIdentityCredentialOptions,
 };
 use http::HeaderValue;
-use tokio::{sync::Mutex, time::Instant};
+use parking_lot::Mutex;
+use tokio::{sync::OwnedMutexGuard, time::Instant};
 
 use super::{Cloud, ConfigError};
 use crate::model::{
@@ -65,6 +66,7 @@ impl Identity {
     }
 }
 
+#[derive(Clone)]
 struct Held {
     token: Result<HeaderValue, Failure>,
     /// When to sign in again, which is before the token ends.
@@ -74,16 +76,24 @@ struct Held {
     not_before: Instant,
 }
 
+impl Held {
+    fn is_refuted_by(&self, rejected: Option<&HeaderValue>) -> bool {
+        rejected.is_some() && self.token.as_ref().ok() == rejected && Instant::now() >= self.not_before
+    }
+}
+
 pub struct Credentials {
     identity: Identity,
     cloud: Cloud,
     http: reqwest::Client,
-    held: Arc<Mutex<Option<Held>>>,
+    held: Mutex<Option<Held>>,
+    /// Held for as long as a sign-in takes.
+    turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Credentials {
     pub fn new(identity: Identity, cloud: Cloud, http: reqwest::Client) -> Arc<Self> {
-        Arc::new(Self { identity, cloud, http, held: Arc::default() })
+        Arc::new(Self { identity, cloud, http, held: Mutex::default(), turn: Arc::default() })
     }
 
     /// The `Authorization` header. `rejected` is one that ARM has just answered with 401.
@@ -92,28 +102,45 @@ impl Credentials {
         subscription: &str,
         rejected: Option<&HeaderValue>,
     ) -> Result<HeaderValue, Failure> {
-        let mut held = self.held.clone().lock_owned().await;
+        let current = || self.held.lock().clone().filter(|held| !held.is_refuted_by(rejected));
+        let sign_in = |turn: OwnedMutexGuard<()>| {
+            let (this, subscription, is_rejected) = (self.clone(), subscription.to_owned(), rejected.is_some());
+            // In a task of its own, so that a caller who runs out of time leaves the token for the next one.
+            tokio::spawn(async move {
+                let token = this.renew(&subscription, is_rejected).await;
+                drop(turn);
+                token
+            })
+        };
         let now = Instant::now();
-        if let Some(held) = held.as_ref() {
-            let is_rejected = rejected.is_some() && held.token.as_ref().ok() == rejected && now >= held.not_before;
-            if now < held.renew_at && !is_rejected {
-                return held.token.clone();
+        match current() {
+            Some(held) if now < held.renew_at => return held.token,
+            // Nobody waits for Entra while the old token still works.
+            Some(held) if now < held.usable_until => {
+                drop(self.turn.clone().try_lock_owned().map(sign_in));
+                return held.token;
+            }
+            _ => {}
+        }
+        let turn = self.turn.clone().lock_owned().await;
+        match current().filter(|held| Instant::now() < held.renew_at) {
+            Some(held) => held.token,
+            None => {
+                sign_in(turn).await.unwrap_or_else(|_| Err(self.failure("the answer to the sign-in made no sense")))
             }
         }
-        let not_before = if rejected.is_some() { now + RETRY_AFTER } else { now };
-        let (this, subscription) = (self.clone(), subscription.to_owned());
-        // In a task of its own, so that a caller who runs out of time leaves the token for the next one.
-        let signing_in = tokio::spawn(async move {
-            let answer = this.sign_in(&subscription).await;
-            let now = Instant::now();
-            let (token, renew_in, usable_until) = match (answer, held.take()) {
-                (Ok((token, life)), _) => (Ok(token), life - mins(5).min(life / 2), now + life),
-                (Err(_), Some(old)) if now < old.usable_until => (old.token, RETRY_AFTER, old.usable_until),
-                (Err(failure), _) => (Err(failure), RETRY_AFTER, now),
-            };
-            held.insert(Held { token, renew_at: now + renew_in, usable_until, not_before }).token.clone()
-        });
-        signing_in.await.unwrap_or_else(|_| Err(self.failure("the answer to the sign-in made no sense")))
+    }
+
+    async fn renew(&self, subscription: &str, is_rejected: bool) -> Result<HeaderValue, Failure> {
+        let not_before = Instant::now() + if is_rejected { RETRY_AFTER } else { Duration::ZERO };
+        let answer = self.sign_in(subscription).await;
+        let (now, mut held) = (Instant::now(), self.held.lock());
+        let (token, renew_in, usable_until) = match (answer, held.take()) {
+            (Ok((token, life)), _) => (Ok(token), life - mins(5).min(life / 2), now + life),
+            (Err(_), Some(old)) if now < old.usable_until => (old.token, RETRY_AFTER, old.usable_until),
+            (Err(failure), _) => (Err(failure), RETRY_AFTER, now),
+        };
+        held.insert(Held { token, renew_at: now + renew_in, usable_until, not_before }).token.clone()
     }
 
     async fn sign_in(&self, subscription: &str) -> Result<(HeaderValue, Duration), Failure> {

@@ -131,7 +131,7 @@ impl Transport {
         let throttled_vm = call.vm.as_ref().filter(|_| only_own_limit_is_spent(headers));
 
         let status = response.status().as_u16();
-        let limit = if call.vm.is_some() { LARGEST_RESOURCE } else { LARGEST_PAGE };
+        let limit = if call.operation.is_list() { LARGEST_PAGE } else { LARGEST_RESOURCE };
         let body = timeout_at(deadline, read(response, limit)).await.map_err(late).flatten();
         let answer = Answer { operation: call.operation, status, at, retry_after, body };
         if answer.outcome() == Outcome::Throttled || (status == 503 && retry_after.is_some()) {

@@ -51,7 +51,7 @@ pub async fn run(args: WebhookArgs) -> Result<Exit, Stop> {
         })
     });
 
-    let tls = Arc::unwrap_or_clone(certificates.server_config()?);
+    let tls = certificates.server_config()?;
     let (listener, admin) = (setup::bind(args.listen, "reviews")?, setup::bind(args.admin_listen, "admin")?);
     let (leaving, starting) = (stopping.clone(), gate.clone());
     tokio::spawn(admin::serve(admin, registry, move || match () {

@@ -74,6 +74,17 @@ impl<K: Hash + Eq + Clone, T: Send + Sync + 'static> Cache<K, T> {
         entries.put(key.clone(), Entry { lookup: lookup.clone(), asked_at: Timestamp::now(), askers });
         lookup
     }
+
+    async fn answer(&self, key: &K, lookup: Lookup<T>, deadline: Instant) -> Arc<Presence<T>> {
+        let Ok((_, presence)) = timeout_at(deadline, lookup).await else {
+            return Arc::new(Presence::Unknown(Failure::new(Cause::Timeout, "Azure timed out: no answer in time", "")));
+        };
+        // Our own refusals cost no budget, so enough of them could push out an answer that still stands.
+        if matches!(*presence, Presence::Unknown(_)) {
+            self.0.lock().demote(key);
+        }
+        presence
+    }
 }
 
 pub struct Lookups {
@@ -92,7 +103,7 @@ impl Lookups {
             let (azure, scope, name) = (self.azure.clone(), scope.clone(), name.clone());
             async move { azure.vm(&scope, &name).await }.boxed()
         };
-        by(deadline, self.vms.join(name, object, ask)).await
+        self.vms.answer(name, self.vms.join(name, object, ask), deadline).await
     }
 
     pub async fn machine(&self, id: &MachineId, object: &Meta, deadline: Instant) -> Arc<Presence<Machine>> {
@@ -100,11 +111,28 @@ impl Lookups {
             let (azure, id) = (self.azure.clone(), id.clone());
             async move { azure.machine(&id).await }.boxed()
         };
-        by(deadline, self.machines.join(id, object, ask)).await
+        self.machines.answer(id, self.machines.join(id, object, ask), deadline).await
     }
 }
 
-async fn by<T>(deadline: Instant, lookup: Lookup<T>) -> Arc<Presence<T>> {
-    let late = |_| Arc::new(Presence::Unknown(Failure::new(Cause::Timeout, "Azure timed out: no answer in time", "")));
-    timeout_at(deadline, lookup).await.map_or_else(late, |(_, presence)| presence)
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{cluster::wire, model::finding::Kind};
+
+    #[tokio::test]
+    async fn no_number_of_refusals_displaces_an_answer() {
+        let object = serde_json::from_str(r#"{"metadata": {"name": "a"}}"#).unwrap();
+        let (cache, object) = (Cache::<usize, ()>::new(), wire::meta(object, Kind::Claim));
+        let ask = async |key, presence: Presence<()>| {
+            let lookup = cache.join(&key, &object, || async { presence }.boxed());
+            cache.answer(&key, lookup, Instant::now() + STANDS_FOR).await
+        };
+        let refusal = || Presence::Unknown(Failure::new(Cause::Paced, "", ""));
+        ask(0, Presence::Exists(Ok(()))).await;
+        for key in 1..=2 * CAPACITY.get() {
+            ask(key, refusal()).await;
+        }
+        assert!(matches!(*ask(0, refusal()).await, Presence::Exists(_)));
+    }
 }

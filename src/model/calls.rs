@@ -52,6 +52,10 @@ impl Operation {
         }
     }
 
+    pub fn is_list(self) -> bool {
+        matches!(self, Self::ListVms | Self::ListNics | Self::ListDisks | Self::ListMachines | Self::ListAccess)
+    }
+
     pub fn is_delete(self) -> bool {
         matches!(self, Self::DeleteVm | Self::DeleteNic | Self::DeleteDisk | Self::DeleteMachine)
     }

@@ -92,13 +92,11 @@ impl Certificates {
         Ok(Self(slot))
     }
 
-    pub fn server_config(&self) -> Result<Arc<rustls::ServerConfig>, Error> {
-        let mut config = rustls::ServerConfig::builder_with_provider(Arc::new(pair::provider()))
+    pub fn server_config(&self) -> Result<rustls::ServerConfig, Error> {
+        Ok(rustls::ServerConfig::builder_with_provider(Arc::new(pair::provider()))
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
-            .with_cert_resolver(self.0.clone());
-        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        Ok(Arc::new(config))
+            .with_cert_resolver(self.0.clone()))
     }
 
     /// Whether there is a certificate that has not expired.

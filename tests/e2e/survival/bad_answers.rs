@@ -142,6 +142,27 @@ async fn an_expired_token_is_replaced_with_the_rotated_token_file() -> Result<()
 }
 
 #[tokio::test]
+async fn a_renewal_that_hangs_holds_up_no_call_while_the_old_token_works() -> Result<()> {
+    let lab = support::start().await?;
+    // It is renewed when half of this is left.
+    lab.azure.state().behaviour.token_lifetime = std::time::Duration::from_secs(40);
+    let gate = lab.gate()?.serve().await?;
+    let (dialer, mut vm) = (lab.dialer(&gate.url)?, 0);
+    assert_eq!(releases(&dialer, vm).await?, Some(true));
+
+    let renewal = lab.azure.inject(Calls::by(GATE).op(Op::Token), Fault::Hang);
+    while renewal.hits() == 0 {
+        vm += 1;
+        assert_eq!(releases(&dialer, vm).await?, Some(true));
+        tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+    }
+
+    assert_eq!(releases(&dialer, vm + 1).await?, Some(true));
+    assert_eq!(renewal.hits(), 1);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_retry_after_of_twenty_minutes_is_honoured_by_the_gate_and_by_the_next_run() -> Result<()> {
     let lab = support::start().await?;
     let gate = lab.gate()?.serve().await?;
