@@ -42,6 +42,7 @@ gate:
     type: workload
     clientId: ""
     secretName: ""
+  # More than two divide the share of Azure's rate limits that two have.
   replicas: 2
   # How long the API server waits for a verdict.
   timeoutSeconds: 10

@@ -3,6 +3,12 @@
 - --mode={{ include "guard.mode" (list . "gate") }}
 - --on-unknown={{ .Values.gate.onUnknown }}
 - --listen=:8443
+{{- /* A gate's part of Azure's rate limits is made for two of them. */}}
+{{- $replicas := int .Values.gate.replicas }}
+{{- $isGiven := list .Values.gate.extraArgs .Values.gate.extraEnv | toJson | regexMatch "(?i)azure.share" }}
+{{- if and (gt $replicas 2) (not $isGiven) }}
+- --azure-share={{ div 40 $replicas | max 1 }}
+{{- end }}
 {{- if eq .Values.tls.source "self" }}
 - --tls-secret={{ include "guard.tlsSecret" . }}
 - --tls-dns-name={{ include "guard.dnsName" . }}
