@@ -16,6 +16,11 @@ mod reaper;
 mod simulation;
 mod tls;
 
+/// Its background thread gives freed pages back, where glibc's allocator would keep a pod at its peak for good.
+#[cfg(target_os = "linux")]
+#[global_allocator]
+static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
+
 fn main() -> std::process::ExitCode {
     cli::main()
 }

@@ -16,6 +16,8 @@ use crate::{Lab, line};
 const REVIEWS_AT_ONCE: usize = 200;
 /// Ending a create takes reads of its VM, so at our share of the rate limits thousands take most of an hour.
 const ENDED_BY_THE_REAPER: usize = 100;
+/// How much more than at idle a process may have allocated afterwards. Bounded caches and the ledger's history fill.
+pub const SPARE_MIB: f64 = 8.0;
 /// Enough for the next inventory of 10,000 VMs, and then for unused connections to be closed.
 const QUIET_WITHIN: Duration = Duration::from_mins(7);
 
@@ -38,12 +40,14 @@ impl Level {
         })
     }
 
-    /// Whether tasks and sockets are no more than at `idle`, but for `pooled` connections to the API server.
+    /// Whether tasks, sockets and memory are no more than at `idle`, but for `pooled` connections to the API server.
     pub fn is_back_to(&self, idle: &Self, pooled: usize) -> bool {
         self.gate_tasks <= idle.gate_tasks
             && self.gate.sockets <= idle.gate.sockets
             && self.azure_connections <= idle.azure_connections
             && self.reaper.sockets <= idle.reaper.sockets + pooled
+            && self.gate.anonymous_mib <= idle.gate.anonymous_mib + SPARE_MIB
+            && self.reaper.anonymous_mib <= idle.reaper.anonymous_mib + SPARE_MIB
     }
 }
 

@@ -10,7 +10,7 @@ use lab::{Kind, Lab};
 
 use crate::Bench;
 use crate::report::Row;
-use crate::schedule::CronJob;
+use crate::schedule::{CronJob, VM_READS};
 
 /// Even, because the lists of 5,000 nodes are read in every second run.
 const RUNS: usize = 4;
@@ -65,6 +65,7 @@ pub async fn mass_release(bench: &Bench) -> Result<Vec<Row>> {
 
     let what = format!("{} nodes released at once", fleet.numbers.len());
     let (throttled, reads) = (lab.azure.state().crowded_out(KARPENTER), lab.azure.calls(&Calls::by(GATE)).len());
+    let share = 100.0 * reads as f64 / (VM_READS * (seconds as f64 / 60.0).max(1.0));
     Ok(vec![
         Row::new(&what, format!("{left} left after {seconds} s"))
             .beside(format!("no webhook: {alone} s"))
@@ -74,6 +75,8 @@ pub async fn mass_release(bench: &Bench) -> Result<Vec<Row>> {
             format!("{throttled}, with {reads} reads by us"),
         )
         .target("0", throttled == 0),
+        // The limit's bucket holds three minutes' worth, so a run this short could overspend and throttle nobody.
+        Row::new(format!("{what}, the gate's share of VM reads"), format!("{share:.1}%")).target("20%", share <= 20.0),
         busiest_vm(&lab, GATE, &what),
     ])
 }

@@ -17,8 +17,8 @@ use crate::{Bench, no_op};
 
 /// As many writes as an API server has in flight by default.
 const CONNECTIONS: usize = 200;
-/// How far above idle counts as back at idle: the allocator keeps some freed pages, and more code has been paged in.
-const SPARE_MIB: f64 = 16.0;
+/// The allocator gives freed pages back over ten seconds.
+const SETTLES_IN: Duration = Duration::from_secs(20);
 
 pub async fn webhook(bench: &Bench) -> Result<Vec<Row>> {
     let (lab, size) = (bench.lab().await?, bench.scaled(5000));
@@ -28,6 +28,7 @@ pub async fn webhook(bench: &Bench) -> Result<Vec<Row>> {
     // The dearest way to start: it lists every Node to find its resource group.
     let (gate, no_op) = (lab.gate()?.discovering().serve().await?, no_op::start(&lab).await?);
     let requests = releases(&fleet);
+    tokio::time::sleep(SETTLES_IN).await;
     let levels = async |process: &Process, url: &str| {
         let idle = process.usage()?;
         load(&lab.dialer(url)?, &requests, CONNECTIONS, Duration::from_secs(10)).await?;
@@ -69,8 +70,8 @@ pub async fn soak(bench: &Bench) -> Result<Vec<Row>> {
 
     let row = |what: &str, read: fn(&Level) -> f64, spare: f64| {
         let (idle, busy, after) = (read(&soak.idle), read(&soak.busy), read(&soak.after));
-        Row::new(format!("After the soak: {what}"), format!("{after:.0}, from {busy:.0}"))
-            .beside(format!("idle: {idle:.0}"))
+        Row::new(format!("After the soak: {what}"), format!("{after:.1}, from {busy:.1}").replace(".0", ""))
+            .beside(format!("idle: {idle:.1}").replace(".0", ""))
             .target(if spare > 0.0 { format!("idle + {spare}") } else { "idle".into() }, after <= idle + spare)
     };
     let figure =
@@ -80,8 +81,8 @@ pub async fn soak(bench: &Bench) -> Result<Vec<Row>> {
             .target("all denied", soak.denied == creates && soak.ended > 0),
         row("webhook's tasks", |level| level.gate_tasks, 0.0),
         row("webhook's sockets", |level| level.gate.sockets as f64, 0.0),
-        row("webhook's MiB", |level| level.gate.resident_mib, SPARE_MIB),
+        row("webhook's MiB", |level| level.gate.resident_mib, soak::SPARE_MIB),
         row("reaper's sockets", |level| level.reaper.sockets as f64, 0.0),
-        row("reaper's MiB", |level| level.reaper.resident_mib, SPARE_MIB),
+        row("reaper's MiB", |level| level.reaper.resident_mib, soak::SPARE_MIB),
     ])
 }

@@ -10,9 +10,10 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use crate::report::Row;
 
+pub const VM_READS: f64 = 8000.0;
 /// The limits that a subscription shares, and their refill in a minute.
 const SHARED: [(&str, &[Op], f64); 5] = [
-    ("VM reads", &[Op::GetVm], 8000.0),
+    ("VM reads", &[Op::GetVm], VM_READS),
     ("VM lists", &[Op::ListVms], 300.0),
     ("VM deletes", &[Op::DeleteVm], 500.0),
     ("network reads", &[Op::GetNic, Op::ListNics], 2000.0),
