@@ -5,6 +5,7 @@ use std::{
     collections::{BTreeMap, VecDeque},
     convert::Infallible,
     sync::Arc,
+    time::Duration,
 };
 
 use futures::StreamExt;
@@ -16,7 +17,10 @@ use kube::{
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
-use tokio::{sync::Notify, time::sleep};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 
 use super::{Kubernetes, wire};
 use crate::model::{
@@ -28,6 +32,9 @@ use crate::model::{
 
 /// Past this, the next inventory finds what the cues would have.
 const DEPARTURES_KEPT: usize = 1000;
+/// Each watch is opened anew after this, which bounds how long a dead connection can pass for a quiet cluster.
+const WATCH_SECONDS: u32 = 60;
+const PAGE_TIMEOUT: Duration = secs(30);
 
 /// Reasons to sweep before the time that was planned.
 #[derive(Default)]
@@ -170,37 +177,44 @@ impl<T: Mirrored> Objects<T> {
     /// Returns at the first error. Sweeps list for themselves until a new watch has caught up.
     async fn follow(&self, client: kube::Client, api: GroupVersionKind, cues: &Cues) {
         let api = kube::Api::<Trimmed<T>>::all_with(client, &ApiResource::from_gvk(&api));
-        let mut events = watcher::watcher(api, watcher::Config::default().page_size(250)).boxed();
-        let mut listed = BTreeMap::new();
-        while let Some(event) = events.next().await {
-            let named =
-                |Trimmed { metadata, object }: Trimmed<T>| (metadata.name.unwrap_or_default(), Arc::new(object));
-            let mut objects = self.0.lock();
-            match event {
-                Ok(Event::Init) => (*objects, listed) = (None, BTreeMap::new()),
-                Ok(Event::InitApply(object)) => listed.extend([named(object)]),
-                Ok(Event::InitDone) => {
-                    *objects = Some(std::mem::take(&mut listed));
+        let config = watcher::Config::default().page_size(250).timeout(WATCH_SECONDS);
+        let (mut events, mut listed) = (watcher::watcher(api, config).boxed(), BTreeMap::new());
+        let error = loop {
+            let is_listing = self.0.lock().is_none();
+            let next = if is_listing { timeout(PAGE_TIMEOUT, events.next()).await } else { Ok(events.next().await) };
+            match next {
+                Ok(Some(Ok(event))) => self.take(event, &mut listed, cues),
+                Ok(Some(Err(error))) => break text::with_causes(&error),
+                Ok(None) | Err(_) => break "the API server did not answer in time".to_owned(),
+            }
+        };
+        tracing::warn!(error, "a watch broke, and starts again");
+        *self.0.lock() = None;
+    }
+
+    /// `listed` gathers the objects until their list is whole.
+    fn take(&self, event: Event<Trimmed<T>>, listed: &mut BTreeMap<String, Arc<T>>, cues: &Cues) {
+        let named = |Trimmed { metadata, object }: Trimmed<T>| (metadata.name.unwrap_or_default(), Arc::new(object));
+        let mut objects = self.0.lock();
+        match event {
+            Event::Init => (*objects, *listed) = (None, BTreeMap::new()),
+            Event::InitApply(object) => listed.extend([named(object)]),
+            Event::InitDone => {
+                *objects = Some(std::mem::take(listed));
+                cues.change();
+            }
+            Event::Apply(object) => {
+                let (name, object) = named(object);
+                if objects.as_mut().and_then(|all| all.insert(name, object.clone())) != Some(object) {
                     cues.change();
                 }
-                Ok(Event::Apply(object)) => {
-                    let (name, object) = named(object);
-                    if objects.as_mut().and_then(|all| all.insert(name, object.clone())) != Some(object) {
-                        cues.change();
-                    }
-                }
-                Ok(Event::Delete(object)) => {
-                    let (name, object) = named(object);
-                    objects.as_mut().map(|all| all.remove(&name));
-                    object.leaves_behind().map_or_else(|| cues.change(), |vm| cues.departure(vm));
-                }
-                Err(error) => {
-                    tracing::warn!(error = text::with_causes(&error), "a watch broke, and starts again");
-                    break;
-                }
+            }
+            Event::Delete(object) => {
+                let (name, object) = named(object);
+                objects.as_mut().map(|all| all.remove(&name));
+                object.leaves_behind().map_or_else(|| cues.change(), |vm| cues.departure(vm));
             }
         }
-        *self.0.lock() = None;
     }
 }
 
@@ -235,5 +249,30 @@ impl Kubernetes {
             never = claims => never,
             never = nodes => never,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_change_wakes_the_reaper_only_if_a_rule_could_see_it() {
+        let (nodes, cues) = (Objects::<Node>::default(), Cues::default());
+        let wakes = |event| {
+            nodes.take(event, &mut BTreeMap::new(), &cues);
+            cues.wait().now_or_never().is_some()
+        };
+        let node = |version: &str, cordoned: bool| {
+            let metadata = json!({"name": "a", "resourceVersion": version});
+            serde_json::from_value(json!({"metadata": metadata, "spec": {"unschedulable": cordoned}})).unwrap()
+        };
+        assert!(wakes(Event::InitDone) && wakes(Event::Apply(node("1", false))));
+        assert!(!wakes(Event::Apply(node("2", false))));
+        assert!(wakes(Event::Apply(node("3", true))) && wakes(Event::Delete(node("4", true))));
+        assert_eq!(nodes.all(), Some(vec![]));
     }
 }

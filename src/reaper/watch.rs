@@ -74,6 +74,8 @@ impl Reaper {
         on_sweep: &(dyn Fn(&Report) + Sync),
     ) -> Result<Infallible, Error> {
         tracing::info!(holder = self.holder, "leading");
+        // They piled up while another reaper led, and it has looked after them.
+        cues.take_departures(usize::MAX);
         let (mut ages, mut scope) = (Ages::default(), None);
         loop {
             let started = Instant::now();

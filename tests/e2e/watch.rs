@@ -137,11 +137,11 @@ async fn what_happened_while_a_watch_expired_is_not_missed() -> Result<()> {
     let lab = support::start().await?;
     let proxy = Proxy::start(&lab).await?;
     let mut resident = lead(&lab, lab.reaper().kubeconfig(&proxy.kubeconfig)).await?;
-    lab.until("both watches are open", async || Ok(proxy.answered("watch=true", 200) == 2)).await?;
+    lab.until("both watches are open", async || Ok(proxy.answered("watch=true", 200) >= 2)).await?;
 
     let reopening = proxy.inject(Trouble::Hold, |request| request.contains("watch=true"));
     proxy.end_watches();
-    lab.until("it asks to go on watching", async || Ok(reopening.hits() == 2)).await?;
+    lab.until("it asks to go on watching", async || Ok(reopening.hits() >= 2)).await?;
     let scene = Scene::set(&lab).await?;
     lab.control_plane().compact().await?;
     reopening.lift();
@@ -151,6 +151,6 @@ async fn what_happened_while_a_watch_expired_is_not_missed() -> Result<()> {
         .wait_until("it is told that the watch has expired", async |log| log.stderr().contains("too old"))
         .await?;
     lab.until_gone(Kind::Claim, &scene.stuck.claim).await?;
-    lab.until("both watches are open again", async || Ok(proxy.answered("watch=true", 200) == 6)).await?;
+    lab.until("both watches are open again", async || Ok(proxy.answered("watch=true", 200) >= 6)).await?;
     scene.assert_unharmed().await
 }
