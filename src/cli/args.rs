@@ -153,7 +153,7 @@ pub struct RuleArgs {
     /// The breaker: orphan VMs and disks an hour, as a number or a share of the claims [default: 5, or 10% if more]
     #[arg(long, value_name = "N|N%", value_parser = MaxDeletions::from_str)]
     pub max_deletions: Option<MaxDeletions>,
-    /// The first wait before a delete is repeated. It doubles, up to 32 times [default: 1m]
+    /// The first wait before a delete is repeated. It doubles, to at most 32 times this [default: 1m]
     #[arg(long, value_name = "DURATION", value_parser = time::parse)]
     pub backoff: Option<Duration>,
     /// How often to read Azure's lists, if --azure-share allows. 0s reads them in every sweep [default: 1m]

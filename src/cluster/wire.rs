@@ -14,6 +14,8 @@ use crate::model::{
     workload::{Attachment, Budget, Pod, Requirement},
 };
 
+const DISRUPTED: &str = "karpenter.sh/disrupted";
+
 /// Any object, with the parts of its spec and status that we read.
 #[derive(Deserialize)]
 pub struct Object<Spec = IgnoredAny, Status = IgnoredAny, Labels = KnownLabels> {
@@ -75,6 +77,9 @@ optional_fields! {
     NodeStatus { conditions: Vec<NodeCondition>, volumes_attached: Vec<AttachedVolume> }
     NodeCondition { r#type: Word, status: Word }
     AttachedVolume { name: String }
+    PodSpec { tolerations: Vec<Toleration>, volumes: Vec<PodVolume> }
+    Toleration { key: String, operator: String, value: String, effect: String }
+    PodVolume { persistent_volume_claim: IgnoredAny, ephemeral: IgnoredAny }
     PodStatus { phase: String }
     BudgetSpec { selector: Selector }
     Selector { match_labels: BTreeMap<String, String>, match_expressions: Vec<Requirement> }
@@ -153,11 +158,8 @@ pub fn claim(object: ClaimObject) -> Claim {
         drained: since(Word::Drained),
         volumes: match condition(Word::VolumesDetached) {
             None => Volumes::Unsaid,
-            Some(said)
-                if said.status == Some(Word::True) || said.reason == Some(Word::TerminationGracePeriodElapsed) =>
-            {
-                Volumes::NotAwaited
-            }
+            Some(said) if said.status == Some(Word::True) => Volumes::Detached,
+            Some(said) if said.reason == Some(Word::TerminationGracePeriodElapsed) => Volumes::GivenUp,
             Some(_) => Volumes::Awaited,
         },
         launch_error: launch_error.map(|message| text::excerpt(&message)),
@@ -171,8 +173,7 @@ pub fn node(object: NodeObject) -> Node {
     let (meta, _) = object.metadata.into_parts(Kind::Node);
     let (spec, status) = (object.spec.unwrap_or_default(), object.status.unwrap_or_default());
     // `v1beta1` has the second name.
-    let disrupted =
-        |taint: &Taint| is(&taint.key, "karpenter.sh/disrupted") || is(&taint.key, "karpenter.sh/disruption");
+    let disrupted = |taint: &Taint| is(&taint.key, DISRUPTED) || is(&taint.key, "karpenter.sh/disruption");
     let volumes = status.volumes_attached.into_iter().flatten().map(|volume| volume.name.unwrap_or_default());
     Node {
         provider_id: spec.provider_id.as_deref().and_then(ProviderId::parse),
@@ -193,21 +194,35 @@ pub fn pool(object: Object) -> Pool {
     Pool { name: meta.name, keep: meta.keep, create_timeout: annotations.create_timeout }
 }
 
-pub fn pod(Object { metadata, status, .. }: Object<IgnoredAny, PodStatus, BTreeMap<String, String>>) -> Pod {
+impl Toleration {
+    /// Karpenter's taint has no value, and the effect `NoSchedule`.
+    fn covers_disruption(&self) -> bool {
+        let is_blank = |field: &Option<String>| field.as_ref().is_none_or(String::is_empty);
+        let takes_any_value = is(&self.operator, "Exists");
+        (is_blank(&self.effect) || is(&self.effect, "NoSchedule"))
+            && (is(&self.key, DISRUPTED) || (is_blank(&self.key) && takes_any_value))
+            && (is_blank(&self.value) || takes_any_value)
+    }
+}
+
+pub fn pod(Object { metadata, spec, status }: Object<PodSpec, PodStatus, BTreeMap<String, String>>) -> Pod {
+    let PodSpec { tolerations, volumes } = spec.unwrap_or_default();
+    let has_owner = |kind| metadata.owner_references.iter().flatten().any(|owner| owner.kind == Some(kind));
     let annotations = metadata.annotations.unwrap_or_default();
     let phase = status.unwrap_or_default().phase;
     let is_finished = is(&phase, "Succeeded") || is(&phase, "Failed");
-    let is_bound_to_node = annotations.mirror.is_some()
-        || metadata
-            .owner_references
-            .iter()
-            .flatten()
-            .any(|owner| owner.kind == Some(Word::DaemonSet) || owner.kind == Some(Word::Node));
+    let is_static = annotations.mirror.is_some() || has_owner(Word::Node);
+    let is_persistent = |volume: &PodVolume| volume.persistent_volume_claim.or(volume.ephemeral).is_some();
     Pod {
         namespace: metadata.namespace.unwrap_or_default(),
         name: metadata.name,
         labels: metadata.labels.unwrap_or_default(),
-        is_work: !is_finished && !is_bound_to_node,
+        is_work: !is_finished && !is_static && !has_owner(Word::DaemonSet),
+        is_left_by_karpenter: is_finished
+            || is_static
+            || tolerations.iter().flatten().any(Toleration::covers_disruption),
+        ends: metadata.deletion_timestamp,
+        persistent_volumes: volumes.iter().flatten().filter(|volume| !is_finished && is_persistent(volume)).count(),
         // It may be a duration. We take no chance on when that ends.
         do_not_disrupt: annotations.do_not_disrupt.is_some_and(|value| !value.trim().eq_ignore_ascii_case("false")),
     }

@@ -80,8 +80,10 @@ pub struct Claim {
 pub enum Volumes {
     Unsaid,
     Awaited,
-    /// They detached, or the claim's `terminationGracePeriod` ran out.
-    NotAwaited,
+    /// All but those of the pods that its drain leaves.
+    Detached,
+    /// The claim's `terminationGracePeriod` ran out.
+    GivenUp,
 }
 
 impl Claim {

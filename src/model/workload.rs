@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+use jiff::Timestamp;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
     pub namespace: String,
     pub name: String,
@@ -10,6 +12,12 @@ pub struct Pod {
     /// Neither finished, nor a DaemonSet's, nor static: a drain has to move it.
     pub is_work: bool,
     pub do_not_disrupt: bool,
+    /// Finished, static, or tolerant of the disruption taint: Karpenter's drain does not wait for it.
+    pub is_left_by_karpenter: bool,
+    /// If it is deleting, when its grace period ends.
+    pub ends: Option<Timestamp>,
+    /// How many it has mounted. A finished pod has none.
+    pub persistent_volumes: usize,
 }
 
 impl std::fmt::Display for Pod {
@@ -78,7 +86,7 @@ mod tests {
     #[test]
     fn a_budget_selects_as_kubernetes_does() {
         let labels = BTreeMap::from([("app".to_owned(), "db".to_owned())]);
-        let pod = Pod { namespace: "a".into(), name: "p".into(), labels, is_work: true, do_not_disrupt: false };
+        let pod = Pod { namespace: "a".into(), name: "p".into(), labels, ..Pod::default() };
         let covers = |namespace: &str, selector| {
             Budget { namespace: namespace.into(), name: "b".into(), selector, disruptions_allowed: 0 }.covers(&pod)
         };

@@ -121,7 +121,7 @@ pub fn decide(ledger: &mut Ledger, survey: &Survey, at: &Circumstances<'_>) -> P
         plan.trip = breaker::trip(ledger, policy, survey.cluster.claims().len(), at.controls.approved, at.namespace);
     }
 
-    let doubt = survey.settings.doubt(&survey.cluster, survey.inventory.as_ref());
+    let doubt = survey.settings.doubt();
     let keys: BTreeSet<_> = found.keys().chain(ledger.findings.keys()).cloned().collect();
     for key in keys {
         let entry = ledger.findings.get(&key).cloned();
@@ -233,9 +233,9 @@ fn when_due(
     if let Some(until) = claim.zip(brake).and_then(|(claim, brake)| brake.holds(claim.meta.created, at.now)) {
         return Step::Hold(Hold::Brake { until });
     }
-    match (entry.rule.is_under_breaker(), doubt, trip) {
-        (true, Some(doubt), _) => Step::Hold(Hold::Doubt(doubt.clone())),
-        (true, _, Some(trip)) if !breaker::lets_pass(entry, at.controls.approved) => {
+    match (doubt, trip) {
+        (Some(doubt), _) if entry.deletes.is_some() => Step::Hold(Hold::Doubt(doubt.clone())),
+        (_, Some(trip)) if entry.rule.is_under_breaker() && !breaker::lets_pass(entry, at.controls.approved) => {
             Step::Hold(Hold::Breaker(trip.clone()))
         }
         _ => Step::Act,

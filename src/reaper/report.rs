@@ -104,7 +104,7 @@ impl Report {
             missing: Failures::default(),
             failed: Failures::default(),
         };
-        report.warnings.extend(survey.settings.doubt(&survey.cluster, survey.inventory.as_ref()));
+        report.warnings.extend(survey.settings.doubt());
         report.note_lists(survey);
         report.note_gaps(survey);
         report

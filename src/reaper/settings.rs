@@ -35,6 +35,18 @@ pub struct Settings {
     pub provision_mode: Option<ProvisionMode>,
     /// The UID of the claim that the provision mode was learnt from.
     pub witness: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub contradiction: Option<Contradiction>,
+}
+
+/// No working node's VM had the cluster's name, when Azure's list last showed any.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Contradiction {
+    /// What they had instead.
+    tags: BTreeSet<Name>,
+    /// It outlasts those nodes. A VM older than its claim may be a stale list's, and has to be listed each time.
+    is_lasting: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -103,8 +115,10 @@ impl Given {
         let old = remembered.filter(|old| old.scope == scope);
         let pick =
             |given: &Option<Name>, field: fn(&Settings) -> &Option<Name>| given.clone().or_else(|| field(old?).clone());
+        let cluster = pick(&self.cluster, |old| &old.cluster);
         Settings {
-            cluster: pick(&self.cluster, |old| &old.cluster),
+            contradiction: old.filter(|old| old.cluster == cluster).and_then(|old| old.contradiction.clone()),
+            cluster,
             cluster_group: pick(&self.cluster_group, |old| &old.cluster_group),
             machines_pool: pick(&self.machines_pool, |old| &old.machines_pool),
             provision_mode: self.provision_mode.or(old.and_then(|old| old.provision_mode)),
@@ -132,10 +146,32 @@ impl Settings {
         claim.provider_id.as_ref()?.vm_in(&self.scope)
     }
 
-    /// The cluster tags on the VMs of the registered claims that `counts` accepts.
-    fn tags(&self, cluster: &Snapshot, inventory: Option<&Inventory>, counts: fn(&Claim) -> bool) -> BTreeSet<Name> {
-        let tag = |claim: &Claim| inventory?.vms.get(self.vm_of(claim)?).ok()??.tags.cluster.clone();
-        cluster.claims().filter(|claim| claim.is_registered() && counts(claim)).filter_map(tag).collect()
+    /// The registered claims whose VM is listed with a cluster's tag, each with that VM and the tag.
+    fn tagged<'a>(
+        &self,
+        cluster: &'a Snapshot,
+        inventory: Option<&'a Inventory>,
+    ) -> Vec<(&'a Claim, &'a Vm, &'a Name)> {
+        let listed = |claim| {
+            let vm = inventory?.vms.get(self.vm_of(claim)?).ok()??;
+            Some((claim, vm, vm.tags.cluster.as_ref()?))
+        };
+        cluster.claims().filter(|claim| claim.is_registered()).filter_map(listed).collect()
+    }
+
+    /// Holds the cluster's name against the working nodes' VMs. A sweep without the list settles nothing.
+    fn check_name(&mut self, cluster: &Snapshot, inventory: Option<&Inventory>) {
+        let mut working = self.tagged(cluster, inventory);
+        working.retain(|(claim, ..)| !claim.meta.is_deleting());
+        let tags: BTreeSet<_> = working.iter().map(|(.., tag)| (*tag).clone()).collect();
+        let was_lasting = self.contradiction.as_ref().is_some_and(|old| old.is_lasting);
+        if let Some(name) = self.cluster.as_ref().filter(|_| !tags.is_empty()) {
+            let is_lasting = was_lasting
+                || working.iter().any(|(claim, vm, _)| vm.created.is_none_or(|at| at >= claim.meta.created));
+            self.contradiction = (!tags.contains(name)).then_some(Contradiction { tags, is_lasting });
+        } else if !was_lasting && inventory.is_some_and(|inventory| inventory.vms.whole().is_ok()) {
+            self.contradiction = None;
+        }
     }
 
     pub fn discover(
@@ -145,7 +181,8 @@ impl Settings {
         inventory: Option<&Inventory>,
     ) -> Result<Self, Unsettled> {
         if given.cluster.is_none() {
-            let mut tags = self.tags(cluster, inventory, |_| true);
+            let mut tags: BTreeSet<_> =
+                self.tagged(cluster, inventory).into_iter().map(|(.., tag)| tag.clone()).collect();
             // A cluster is never renamed. A new name may be a claim pointing at a neighbour's VM, and adopting it
             // would make orphans of all the neighbour's VMs.
             if let Some(known) = self.cluster.as_ref().filter(|known| !tags.is_empty() && !tags.contains(*known)) {
@@ -155,6 +192,7 @@ impl Settings {
             self.cluster = agreed(&tags, self.cluster.as_ref())
                 .map_err(|()| ambiguous("the cluster's name", &tags, "--cluster-name"))?;
         }
+        self.check_name(cluster, inventory);
         let pools = cluster.claims().filter_map(|claim| Some(&claim.machine.as_ref()?.pool));
         let pools: BTreeSet<_> = pools
             .filter(|pool| {
@@ -174,15 +212,9 @@ impl Settings {
     }
 
     /// Why the cluster's name looks like a neighbour's: no working node's VM carries it.
-    pub fn doubt(&self, cluster: &Snapshot, inventory: Option<&Inventory>) -> Option<String> {
-        let (name, tags) = (self.cluster.as_ref()?, self.tags(cluster, inventory, |claim| !claim.meta.is_deleting()));
-        (!tags.is_empty() && !tags.contains(name)).then(|| {
-            format!(
-                "--cluster-name is {name}, but this cluster's VMs have {}={}",
-                keys::CLUSTER_TAG,
-                text::some_of(&tags, 3)
-            )
-        })
+    pub fn doubt(&self) -> Option<String> {
+        let (name, tags) = (self.cluster.as_ref()?, text::some_of(&self.contradiction.as_ref()?.tags, 3));
+        Some(format!("--cluster-name is {name}, but this cluster's VMs have {}={tags}", keys::CLUSTER_TAG))
     }
 
     /// The claim that registered last, if it may tell us something that we need about the provision mode.

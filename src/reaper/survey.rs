@@ -21,7 +21,7 @@ use crate::model::{
     cluster::{Claim, Node},
     failure::{Cause, Failure},
     finding::{Address, Kind, Rule},
-    id::MachinePool,
+    id::{MachinePool, Scope},
     presence::Presence,
     time,
 };
@@ -57,6 +57,14 @@ impl Carried {
     }
 }
 
+/// The first part of a survey: Azure's lists, if they were due.
+pub struct Stock {
+    scope: Scope,
+    carried: Carried,
+    /// Set if the lists have just been read.
+    listed_at: Option<Timestamp>,
+}
+
 /// Who a survey is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -78,39 +86,61 @@ impl Survey {
 
 impl Reaper {
     pub async fn survey(&self, ledger: &Ledger, carried: Carried, purpose: Purpose) -> Result<Survey, Error> {
+        self.survey_from(self.take_stock(ledger, carried, purpose).await?, ledger, purpose).await
+    }
+
+    pub(super) async fn take_stock(
+        &self,
+        ledger: &Ledger,
+        mut carried: Carried,
+        purpose: Purpose,
+    ) -> Result<Stock, Error> {
         let remembered = ledger.settings.as_ref();
         let known_scope = remembered.map(|old| &old.scope).filter(|scope| self.given.admits(scope));
-        let mut scope = match self.given.whole_scope().or(known_scope.cloned()) {
+        let scope = match self.given.whole_scope().or(known_scope.cloned()) {
             Some(scope) => scope,
             None => self.given.scope(&Snapshot::scopes_of(self.objects().await?.1.iter().map(Arc::as_ref)), None)?,
         };
-        let Carried { mut inventory, mut looks } = carried;
-        let mut inventoried = None;
+        let is_same_scope = remembered.is_none_or(|old| old.scope == scope);
+        let last = ledger.inventoried.as_ref().filter(|_| purpose == Purpose::Sweep && is_same_scope);
+        let (settings, now) = (self.given.settings(scope.clone(), remembered), self.cluster.now());
+        let listed_at = last.is_none_or(|last| last.is_due(self.policy.inventory_every, now)).then_some(now);
+        if listed_at.is_some() {
+            // The old one goes first: two would double the memory.
+            drop(carried.inventory.take());
+            carried.inventory = Some(self.inventory(&settings).await);
+        } else if let Some(failure) = last.and_then(Inventoried::failure).filter(|_| carried.inventory.is_none()) {
+            carried.inventory = Some(Inventory { pool: settings.machine_pool(), ..Inventory::failed(&failure) });
+        }
+        Ok(Stock { scope, carried, listed_at })
+    }
+
+    /// What the lists have cost, if they have just been read.
+    pub(super) fn cost_of(&self, stock: &Stock) -> Option<Inventoried> {
+        Some(self.inventoried(stock.listed_at?, stock.carried.inventory.as_ref()?))
+    }
+
+    pub(super) async fn survey_from(&self, stock: Stock, ledger: &Ledger, purpose: Purpose) -> Result<Survey, Error> {
+        let Stock { mut scope, carried: Carried { mut inventory, mut looks }, mut listed_at } = stock;
+        let remembered = ledger.settings.as_ref();
         let (mut settings, mut cluster) = loop {
             let settings = self.given.settings(scope.clone(), remembered);
-            let last = ledger.inventoried.as_ref().filter(|_| purpose == Purpose::Sweep && known_scope == Some(&scope));
-            if last.is_none_or(|last| last.is_due(self.policy.inventory_every, self.cluster.now())) {
-                // The old one goes first: two would double the memory.
-                drop(inventory.take());
-                inventoried = Some(self.cluster.now());
-                inventory = Some(self.inventory(&settings).await);
-            } else if let Some(failure) = last.and_then(Inventoried::failure).filter(|_| inventory.is_none()) {
-                inventory = Some(Inventory { pool: settings.machine_pool(), ..Inventory::failed(&failure) });
-            }
             let cluster = self.snapshot().await?;
             let found = self.given.scope(&Snapshot::scopes_of(cluster.nodes()), Some(&scope))?;
             if found == scope {
                 break (settings.discover(&self.given, &cluster, inventory.as_ref())?, cluster);
             }
             // The ledger came from another cluster, as after a restore.
-            (scope, looks) = (found, Looks::default());
+            (scope, looks, listed_at) = (found, Looks::default(), Some(self.cluster.now()));
+            drop(inventory.take());
+            inventory = Some(self.inventory(&self.given.settings(scope.clone(), remembered)).await);
         };
         if let Some(inventory) = inventory.as_mut().filter(|inventory| inventory.pool != settings.machine_pool()) {
             inventory.pool = settings.machine_pool();
             inventory.machines = self.machines(inventory.pool.as_ref()).await;
             cluster = self.snapshot().await?;
         }
-        let inventoried = inventoried.zip(inventory.as_ref()).map(|(at, inventory)| self.inventoried(at, inventory));
+        let inventoried = listed_at.zip(inventory.as_ref()).map(|(at, inventory)| self.inventoried(at, inventory));
         self.learn_mode(&mut settings, &cluster, &mut looks).await;
 
         let ration = match purpose {

@@ -26,6 +26,8 @@ use crate::{
 pub const LEASE: &str = "nodeclaim-guard-reaper";
 /// Outlasts the Lease of a reaper that was killed.
 const LEASE_PATIENCE: Duration = secs(20);
+/// Lists that are paid for this soon are not worth a write of their own: no CronJob's next run comes sooner.
+const CHEAP_LISTS: Duration = secs(30);
 
 /// What a process keeps from one of its sweeps to the next.
 #[derive(Default)]
@@ -88,6 +90,18 @@ impl Reaper {
         self.save(&mut store, memory).await
     }
 
+    /// The same for a sweep that is killed or loses its Lease, and so never gets to say what it has spent.
+    async fn note_lists(&self, cost: Inventoried, store: &mut Store, memory: &mut Memory) -> Result<(), Error> {
+        let is_dear = secs(cost.rest_seconds) > CHEAP_LISTS || !self.azure.spent().throttled_until.is_empty();
+        let error = cost.error.or_else(|| Some("the sweep that read them was stopped".to_owned()));
+        memory.inventoried = Some(Inventoried { error, ..cost });
+        if is_dear {
+            store.ledger.inventoried.clone_from(&memory.inventoried);
+            self.save(store, memory).await?;
+        }
+        Ok(())
+    }
+
     async fn load(&self, memory: &Memory) -> Result<Store, Error> {
         let mut store = Store::load(&*self.cluster).await?;
         self.azure.resume(&store.ledger.spent);
@@ -99,7 +113,11 @@ impl Reaper {
 
     async fn sweep_steps(&self, memory: &mut Memory) -> Result<Report, Error> {
         let mut store = self.load(memory).await?;
-        let survey = self.survey(&store.ledger, std::mem::take(&mut memory.carried), Purpose::Sweep).await?;
+        let stock = self.take_stock(&store.ledger, std::mem::take(&mut memory.carried), Purpose::Sweep).await?;
+        if let Some(cost) = self.cost_of(&stock) {
+            self.note_lists(cost, &mut store, memory).await?;
+        }
+        let survey = self.survey_from(stock, &store.ledger, Purpose::Sweep).await?;
         let mut report = self.decide(&mut store, &survey);
         store.ledger.sweeps = store.ledger.sweeps.wrapping_add(1);
         store.ledger.policy = Some(self.policy.clone());

@@ -44,6 +44,8 @@ impl Outcome {
 
     fn of(seed: u64) -> Self {
         let history = history::run(seed, false);
+        // A long run need not be waited out.
+        history.breach.iter().for_each(|breach| println!("seed {seed}: {breach}"));
         Self { tally: history.tally, breaches: history.breach.into_iter().map(|breach| (breach, vec![seed])).collect() }
     }
 
@@ -99,17 +101,20 @@ fn no_history_breaks_a_promise() {
     assert!(count < HISTORIES || missing.is_empty(), "no history had: {missing:?}");
 }
 
-/// Each of these once found a fault. A change to the model gives a seed another history, so they guard only until then.
+/// Each seed is a history that needs the named check of `tests/mutants`, where few others do. A change to the model
+/// gives a seed another history: that script then says so, and finds a new one.
 #[test]
-fn the_histories_that_found_faults_pass() {
-    for (seed, fault) in [
-        (11, "blocked-drain printed a command for a Machine that was gone"),
-        (71, "the breaker forgot a delete that a crash had left unrecorded"),
-        (5729, "the gate took a 404 from before a claim's registration for proof"),
-        (8832, "the resident reaper spent all reads of a gone VM on learning the provision mode"),
-        (35220, "the last look at a claim that had just launched missed its Machine's Node"),
+fn the_histories_that_need_a_rare_check_pass() {
+    for (seed, check) in [
+        (91, "stale-contradiction"),
+        (412, "drained-pods"),
+        (2631, "kin-read-again"),
+        (2632, "drained-volumes"),
+        (7505, "proof-after-registration"),
+        (8688, "second-cluster-pass"),
+        (18508, "vain-reads"),
     ] {
-        assert_eq!(history::run(seed, false).breach, None, "{fault}");
+        assert_eq!(history::run(seed, false).breach, None, "{check}");
     }
 }
 

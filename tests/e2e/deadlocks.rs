@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 use lab::azure::{Calls, Delete, Failure, Op, Provisioning};
+use lab::guard::Sweep;
 use lab::{Kind, Lab, Mode};
+use serde_json::json;
 
 use crate::support::{self, assert_mentions, azure_deletes, sweep_away, sweep_in_vain};
 
@@ -62,6 +64,24 @@ async fn a_vm_that_outlives_its_machine_is_deleted_directly() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_dead_node_whose_machine_hangs_in_its_create_is_reported_with_the_way_out() -> Result<()> {
+    let lab = support::builder().mode(Mode::MachineApi).start().await?;
+    let worker = lab.worker("default-hangs").unregistered().launched_ago(support::minutes(20)).without_vm();
+    let worker = worker.machine(|machine| machine.provisioning = Provisioning::Creating).create().await?;
+    let node = json!({ "metadata": { "name": worker.node }, "spec": { "providerID": worker.provider_id } });
+    lab.kube.create(Kind::Node, node).await?;
+    let reaper = lab.reaper().flag("--create-timeout", "1s");
+
+    let is_reported = async |sweep: &Sweep| Ok(sweep.has("uninitialized-node", &worker.claim, "reported"));
+    reaper.sweep_until("the claim is reported", is_reported).await?;
+    lab.kube.delete(Kind::Claim, &worker.claim).await?;
+    sweep_in_vain(&lab, &reaper).await?.finding("blocked-drain", &worker.claim)?;
+    lab.kube.delete(Kind::Node, &worker.node).await?;
+
+    sweep_away(&lab, &reaper, &[&worker]).await.map(drop)
+}
+
+#[tokio::test]
 async fn a_delete_that_hangs_or_fails_is_repeated() -> Result<()> {
     let lab = support::start().await?;
     let _gate = lab.start_gate().await?;
@@ -90,7 +110,7 @@ async fn with_karpenter_uninstalled_a_running_node_ends_once_a_person_has_draine
     assert_mentions(&sweep.finding("blocked-drain", &busy.claim)?.message, &["web"]);
 
     // What `kubectl drain` and `kubectl delete node` do.
-    lab.kube.patch(Kind::Node, &busy.node, serde_json::json!({ "spec": { "unschedulable": true } })).await?;
+    lab.kube.patch(Kind::Node, &busy.node, json!({ "spec": { "unschedulable": true } })).await?;
     lab.kube.delete(Kind::Pod, "web").await?;
     lab.kube.delete(Kind::Node, &busy.node).await?;
 

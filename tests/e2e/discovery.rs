@@ -1,14 +1,15 @@
 //! Settings that nobody gave are read off the cluster, remembered, and never guessed.
 
 use anyhow::Result;
+use jiff::Timestamp;
 use lab::azure::names::{self, CLUSTER_TAG};
-use lab::azure::{CLUSTER, MACHINES_POOL, NODE_GROUP};
+use lab::azure::{CLUSTER, Calls, MACHINES_POOL, NODE_GROUP, Nic, Op, Tags};
 use lab::cluster::MACHINE_ANNOTATION;
 use lab::guard::Registration;
 use lab::{Kind, Lab, Mode, Worker};
 use serde_json::json;
 
-use crate::support::{self, annotated, assert_mentions, denial, orphan, sweep_away, sweep_in_vain};
+use crate::support::{self, annotated, assert_mentions, denial, minutes, orphan, sweep_away, sweep_in_vain};
 
 /// Removes a node at once, as if Karpenter had consolidated it between two sweeps.
 async fn scale_away(lab: &Lab, worker: &Worker) -> Result<()> {
@@ -91,6 +92,37 @@ async fn vms_that_disagree_on_the_cluster_name_make_nothing_ours() -> Result<()>
     assert!(support::azure_deletes(&lab).is_empty());
 
     sweep_away(&lab, &reaper.flag("--cluster-name", CLUSTER), &[&orphan]).await.map(drop)
+}
+
+#[tokio::test]
+async fn a_neighbours_name_in_the_flag_deletes_nothing_even_in_sweeps_without_lists() -> Result<()> {
+    let lab = support::start().await?;
+    let alive = lab.worker("default-alive").vm(|vm| vm.created = Timestamp::now() + minutes(1)).create().await?;
+    let theirs = lab.worker("default-other").without_claim().without_node();
+    let theirs = theirs.vm(|vm| drop(vm.tags.insert(CLUSTER_TAG.into(), "staging".into()))).create().await?;
+    let tags = Tags::from([(CLUSTER_TAG.into(), "staging".into()), ("karpenter.sh_nodepool".into(), "default".into())]);
+    lab.azure.state().nics.insert(Nic::new("aks-default-spare", tags));
+    let reaper = lab.reaper().flag("--cluster-name", "staging").flag("--inventory-every", "1h");
+
+    reaper.sweep().await?;
+    for _ in 0..2 {
+        let sweep = reaper.sweep().await?;
+        assert!(sweep.has("orphan-vm", &theirs.vm, "held"), "{sweep:#?}");
+        assert!(sweep.has("orphan-nic", "aks-default-spare", "held"), "{sweep:#?}");
+    }
+    assert_eq!(lab.azure.calls(&Calls::guard().op(Op::ListVms)).len(), 1);
+
+    // Nor when the cluster has scaled to no node that could show the mistake.
+    lab.kube.strip_finalizers(Kind::Claim, &alive.claim).await?;
+    lab.kube.delete(Kind::Claim, &alive.claim).await?;
+    let sweep = reaper.flag("--inventory-every", "0s").sweep().await?;
+    assert!(sweep.has("orphan-vm", &theirs.vm, "held"), "{sweep:#?}");
+    assert!(support::azure_deletes(&lab).is_empty());
+
+    let ours = orphan(&lab, "default-orphn").await?;
+    sweep_away(&lab, &lab.reaper(), &[&ours]).await?;
+    assert_eq!(support::azure_deletes(&lab).len(), 1);
+    Ok(())
 }
 
 #[tokio::test]

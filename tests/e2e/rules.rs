@@ -117,7 +117,7 @@ async fn a_termination_is_finished_only_when_the_vm_holds_no_work() -> Result<()
     lab.pod("job", &idle.node).finished().create().await?;
     let drained =
         lab.worker("default-drand").draining().condition("Drained").condition("VolumesDetached").create().await?;
-    lab.pod("tolerant", &drained.node).create().await?;
+    lab.pod("tolerant", &drained.node).tolerant().create().await?;
 
     let busy = lab.worker("default-works").draining().create().await?;
     lab.pod("web", &busy.node).create().await?;
@@ -130,6 +130,59 @@ async fn a_termination_is_finished_only_when_the_vm_holds_no_work() -> Result<()
 
     sweep_in_vain(&lab, &lab.reaper()).await?;
     assert_eq!(lab.azure.state().vms.names(), ["aks-default-opens", &pinned.vm, &busy.vm]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_drained_mark_counts_only_for_what_karpenters_drain_leaves() -> Result<()> {
+    let lab = support::start().await?;
+    let marked = |name| lab.worker(name).draining().condition("Drained").condition("VolumesDetached").create();
+    let mounts =
+        json!({ "spec": { "volumes": [{ "name": "data", "persistentVolumeClaim": { "claimName": "data" } }] } });
+    let tolerating = |toleration| json!({ "spec": { "tolerations": [toleration] } });
+
+    let left = marked("default-lefts").await?;
+    lab.pod("anything", &left.node)
+        .with(tolerating(json!({ "operator": "Exists" })))
+        .with(mounts.clone())
+        .create()
+        .await?;
+    lab.kube.attach_volume("mounted", &left.node).await?;
+    lab.pod("overdue", &left.node).create().await?;
+    lab.kube.stop_pod("overdue", 1).await?;
+
+    let given_up = lab.worker("default-given").draining().condition("Drained").create().await?;
+    let claim = lab.kube.get(Kind::Claim, &given_up.claim).await?;
+    let mut conditions = claim.items("/status/conditions").to_vec();
+    conditions.push(json!({
+        "type": "VolumesDetached", "status": "False", "reason": "TerminationGracePeriodElapsed",
+        "message": "", "lastTransitionTime": "2026-01-05T10:00:00Z",
+    }));
+    lab.kube.patch_status(Kind::Claim, &given_up.claim, json!({ "status": { "conditions": conditions } })).await?;
+    lab.kube.attach_volume("abandoned", &given_up.node).await?;
+
+    let open =
+        lab.worker("default-opens").deleting().condition("Drained").condition("VolumesDetached").create().await?;
+    lab.pod("newcomer", &open.node).tolerant().create().await?;
+    // Each was reopened after the drain, took work, and is closed again.
+    let (running, stopping) = (marked("default-runs1").await?, marked("default-stops").await?);
+    let (other_effect, attached) = (marked("default-runs2").await?, marked("default-disks").await?);
+    lab.pod("web", &running.node).create().await?;
+    let no_execute = tolerating(json!({ "operator": "Exists", "effect": "NoExecute" }));
+    lab.pod("patient", &other_effect.node).with(no_execute).create().await?;
+    lab.pod("slow", &stopping.node).create().await?;
+    lab.kube.stop_pod("slow", 3600).await?;
+    lab.kube.attach_volume("flushing", &attached.node).await?;
+    lab.pod("done", &attached.node).finished().with(mounts).create().await?;
+
+    sweep_away(&lab, &lab.reaper(), &[&left, &given_up]).await?;
+
+    sweep_in_vain(&lab, &lab.reaper()).await?;
+    let report = lab.reaper().sweep().await?;
+    for worker in [&open, &running, &stopping, &other_effect, &attached] {
+        report.finding("blocked-drain", &worker.claim)?;
+    }
+    assert_eq!(lab.azure.state().vms.names(), [attached, open, running, other_effect, stopping].map(|it| it.vm));
     Ok(())
 }
 

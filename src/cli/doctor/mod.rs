@@ -185,7 +185,7 @@ fn scope(inquiry: &Result<Inquiry, crate::reaper::Error>, checks: &mut Checks) {
         }
     };
     let settings = &survey.settings;
-    match (&settings.cluster, settings.doubt(&survey.cluster, survey.inventory.as_ref())) {
+    match (&settings.cluster, settings.doubt()) {
         (_, Some(doubt)) => {
             checks.fail("scope", doubt, "Set --cluster-name to what Karpenter has as CLUSTER_NAME.").run(None)
         }

@@ -45,15 +45,21 @@ impl<'a> World<'a> {
         Ok(busy)
     }
 
+    /// Karpenter's marks stay on the claim when someone reopens the Node, or its kubelet registers it anew. So they
+    /// count only while all that is on the Node is what Karpenter's drain would have left there.
     fn is_drained_by_karpenter(&self, node: &'a Node, claim: Option<&Claim>) -> Result<bool, Gap> {
         let Some(claim) = claim.filter(|claim| claim.drained.is_some()) else { return Ok(false) };
+        let Load { pods, volumes, .. } = self.load(node)?;
+        let is_left = |pod: &Pod| pod.is_left_by_karpenter || pod.ends.is_some_and(|end| end < self.cluster.at);
+        let left = self.looks.pods_on(&node.meta.name)?.iter().filter(|pod| is_left(pod));
+        let volumes_left: usize = left.map(|pod| pod.persistent_volumes).sum();
         let awaits_volume = match claim.volumes {
             Volumes::Awaited => true,
-            Volumes::NotAwaited => false,
-            Volumes::Unsaid => !self.load(node)?.volumes.is_empty(),
+            Volumes::Unsaid => !volumes.is_empty(),
+            Volumes::Detached => volumes.len() > volumes_left,
+            Volumes::GivenUp => false,
         };
-        // The mark stays on the claim when someone reopens the Node, or its kubelet registers it anew.
-        let is_back_in_use = !node.fenced && self.load(node)?.pods.iter().any(|pod| pod.is_work);
+        let is_back_in_use = pods.iter().any(|pod| !is_left(pod) || (pod.is_work && !node.fenced));
         Ok(!awaits_volume && !is_back_in_use)
     }
 

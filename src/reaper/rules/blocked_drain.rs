@@ -55,8 +55,11 @@ fn in_the_way<'a>(
     let vm = if world.any_live(nodes)? {
         None
     } else {
-        let Sight::Exists(vm) = sight()? else { return Ok(None) };
-        Some(vm)
+        match sight()? {
+            Sight::Exists(vm) => Some(vm),
+            Sight::Awaited => None,
+            Sight::Gone(..) | Sight::NotInScope => return Ok(None),
+        }
     };
     Ok(world.busy(nodes, claim, vm)?.first().copied())
 }

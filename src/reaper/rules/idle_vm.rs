@@ -7,7 +7,7 @@ use crate::{
         cluster::Claim,
         finding::{Finding, Rule},
     },
-    reaper::evidence::{Kin, World},
+    reaper::evidence::{Kin, Sight, World},
 };
 
 pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
@@ -22,16 +22,17 @@ pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
     };
     if !world.any_live(&nodes)? {
         let sight = world.vm_of(claim)?;
-        let Some(vm) = sight.existing() else { return Ok(None) };
-        if vm.is_stopped() {
-            return report(Rule::StoppedVm, format!("{}, and {}.", describe(sight), silence(&nodes, world)?), Some(vm));
-        }
-        if nodes.is_empty() {
-            return report(
-                Rule::MissingNode,
-                format!("Registered, but its Node is gone while {}.", describe(sight)),
-                Some(vm),
-            );
+        match sight {
+            Sight::Gone(..) | Sight::NotInScope => return Ok(None),
+            Sight::Exists(vm) if vm.is_stopped() => {
+                let message = format!("{}, and {}.", describe(sight), silence(&nodes, world)?);
+                return report(Rule::StoppedVm, message, Some(vm));
+            }
+            Sight::Exists(vm) if nodes.is_empty() => {
+                let message = format!("Registered, but its Node is gone while {}.", describe(sight));
+                return report(Rule::MissingNode, message, Some(vm));
+            }
+            Sight::Exists(_) | Sight::Awaited => {}
         }
     }
     let since = claim.registered.unwrap_or(claim.meta.created);

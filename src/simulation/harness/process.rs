@@ -148,7 +148,7 @@ impl Process {
             return Trip { back: (state.latency)(server), ..Trip::default() };
         }
         let chain = state.world.index_of(about).filter(|_| self.job != Job::Gate);
-        let percent = if verb == Verb::Write { 30 } else { 12 };
+        let percent = state.world.jinx.max(if verb == Verb::Write { 30 } else { 12 });
         let is_raced = chain.is_some()
             && state.world.env.strikes(Fault::LastMoment, percent)
             && state.world.befall_any(Mishap::REVERSALS, chain);

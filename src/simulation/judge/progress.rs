@@ -68,6 +68,10 @@ fn incident(chain: &Chain) -> Option<Incident> {
     ];
     if claims.is_empty() && node.iter().all(|node| node.shown.meta.deleting_since.is_none()) {
         orphans.into_iter().find_map(|(is_so, incident)| is_so.then_some(incident))
+    } else if claims.iter().any(|claim| claim.shown.provider_id.is_none() && claim.shown.meta.deleting_since.is_none())
+    {
+        // Its name may fit what an earlier claim has left, which then rightly waits for it.
+        Some(Incident::Create)
     } else if chain.objects().any(|object| object.deleting_since.is_some()) {
         Some(Incident::Termination)
     } else if claims.iter().any(|claim| claim.shown.registered.is_none()) {

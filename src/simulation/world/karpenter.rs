@@ -210,13 +210,13 @@ impl Karpenter {
         let volumes = match (is_drained, host.volume) {
             (false, _) => Volumes::Unsaid,
             (true, Some(_)) => Volumes::Awaited,
-            (true, None) => Volumes::NotAwaited,
+            (true, None) => Volumes::Detached,
         };
         for claimed in chain.claims.iter_mut().filter(|claim| self.marks_drains && claim.shown.volumes != volumes) {
             let claim = claimed.edit(env);
             (claim.drained, claim.volumes) = (self.stamp(env).filter(|_| is_drained), volumes);
         }
-        Some(was_closed && volumes == Volumes::NotAwaited)
+        Some(was_closed && volumes == Volumes::Detached)
     }
 
     /// Its collectors miss standalone resources, the NICs of Machines, and all disks.

@@ -1,6 +1,6 @@
 //! Kubelets and the scheduler: Nodes join, beat, fall silent and take on work.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use super::{
     Chain,
@@ -30,7 +30,7 @@ pub fn is_protected(pod: &Pod) -> bool {
 fn pod(env: &mut Env, is_work: bool, percent_protected: u32) -> Pod {
     let namespace = if env.chance(percent_protected) { GUARDED } else { "default" }.to_owned();
     let do_not_disrupt = env.chance(percent_protected);
-    Pod { namespace, name: env.unique(), labels: BTreeMap::new(), is_work, do_not_disrupt }
+    Pod { namespace, name: env.unique(), is_work, do_not_disrupt, ..Pod::default() }
 }
 
 impl Host {

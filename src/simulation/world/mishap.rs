@@ -20,8 +20,8 @@ words! {
         ClearProviderId = "someone clears the providerID",
         Twin = "a second claim is restored for the VM",
         ForeignFinalizer = "another controller adds its finalizer",
-        Cordon = "someone cordons and empties the Node",
-        Reopen = "someone reopens the Node",
+        Cordon = "someone cordons the Node, and mostly empties it",
+        Reopen = "someone reopens the Node, and may close it again",
         Keep = "someone marks a part of it to be kept",
         Evict = "the VM vanishes",
         Stop = "the VM is deallocated",
@@ -56,7 +56,6 @@ impl World {
         let chain = &mut chains[index];
         let claim = chain.claims.first().map(|claim| claim.shown.clone());
         let node = chain.node.as_ref().map(|node| node.shown.meta.name.clone());
-        let is_drained = chain.claims.iter().any(|claim| claim.shown.drained.is_some());
         match mishap {
             Mishap::DeleteClaim => chain.delete(env, &claim?.meta.name),
             Mishap::DeleteNode => chain.delete(env, &node?),
@@ -86,17 +85,20 @@ impl World {
                 let name = chain.objects().find(|object| object.deleting_since.is_none())?.name.clone();
                 chain.update(env, &name, |meta| meta.finalizers.push("example.com/backup".to_owned()));
             }
-            // Karpenter's `Drained` is taken at its word for as long as the Node is closed.
-            Mishap::Cordon if is_drained => return None,
             Mishap::Cordon => {
                 let host = chain.node.as_mut()?;
                 host.fence(env);
-                host.pods.retain(|(pod, _)| !pod.is_work);
+                if env.chance(70) {
+                    host.pods.retain(|(pod, _)| !pod.is_work);
+                }
             }
             Mishap::Reopen => {
                 let host = chain.node.as_mut().filter(|host| host.shown.fenced)?;
                 (host.edit(env).fenced, host.rejoined) = (false, env.now);
                 host.schedule(env);
+                if env.chance(30) {
+                    host.fence(env);
+                }
             }
             Mishap::Keep => keep(chain, env)?,
             Mishap::Evict => {

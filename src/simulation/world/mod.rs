@@ -76,6 +76,8 @@ pub struct World {
     pub chains: Vec<Chain>,
     /// The first so many chains are healthy and stay so: the reaper discovers its settings from them.
     pub spared: usize,
+    /// In some histories nearly every call meets a change, so that one last look sees several. In per cent.
+    pub jinx: u32,
     pub karpenter: Karpenter,
     /// On their way to the gate.
     pub updates: Vec<Change>,
@@ -95,6 +97,7 @@ impl World {
             env,
             chains: vec![],
             spared: 0,
+            jinx: 0,
             karpenter: Karpenter {
                 down_until: Time::ZERO,
                 bootstraps: false,

@@ -35,10 +35,6 @@ impl World {
                 let Some(host) = &mut chain.node else { return };
                 let past_budgets = words.contains(&"--disable-eviction");
                 host.fence(env);
-                // A `Drained` mark from before the Node was reopened would be believed: see `docs/safety.md`.
-                if chain.claims.iter().any(|claim| claim.shown.drained.is_some()) {
-                    (host.pods, host.volume) = (vec![], None);
-                }
                 host.pods
                     .retain(|(pod, _)| !pod.is_work || (!past_budgets && !pod.do_not_disrupt && is_protected(pod)));
             }

@@ -69,6 +69,7 @@ impl World {
         let mut installation = Installation::draw(&mut env);
         let mut world = Self::new(env);
         world.karpenter.bootstraps = world.env.chance(50);
+        world.jinx = world.env.pick(&[0, 0, 0, 70]);
         let percent_machines = world.env.pick(&[0, 0, 50, 100]);
         let discovers = world.env.chance(40);
         if discovers {
@@ -111,9 +112,13 @@ impl World {
 
     /// Runs a usual create to its end, in the past.
     pub fn add_healthy(&mut self, names: Names) -> &mut Chain {
+        self.add_past(names, Course::USUAL)
+    }
+
+    fn add_past(&mut self, names: Names, course: Course) -> &mut Chain {
         let (env, mut chain) = (&mut self.env, Chain::new(names));
         env.now = Duration::ZERO;
-        chain.add_claim(env, Course::USUAL);
+        chain.add_claim(env, course);
         for minute in 0..5 {
             env.now = mins(minute);
             chain.step_cloud(env);
@@ -132,7 +137,12 @@ impl World {
     fn add_any(&mut self, names: Names) {
         match self.env.dice.u32(0..100) {
             0..35 => drop(self.add_healthy(names)),
-            35..70 => {
+            // Past every timeout, while its launch may return and its Node may join at any moment.
+            35..40 => {
+                let launch = Self::START + self.env.seconds(60..=500);
+                self.add_past(names, Course { launch, joins: NEVER, ..Course::USUAL });
+            }
+            40..70 => {
                 let (chain, env) = self.add_empty(names);
                 let course = Course::draw(env);
                 chain.add_claim(env, course);

@@ -181,3 +181,23 @@ async fn a_sweep_that_fails_after_azures_lists_still_pays_for_them() -> Result<(
     assert_eq!((read, pages()), (20, 20));
     Ok(())
 }
+
+#[tokio::test]
+async fn a_sweep_that_is_killed_after_azures_lists_still_pays_for_them() -> Result<()> {
+    let lab = support::start().await?;
+    let proxy = Proxy::start(&lab).await?;
+    lab.azure.state().behaviour.page_size = 1;
+    for index in 0..10 {
+        lab.azure.state().add_vm(lab::azure::Vm::new(&format!("other-{index}"), lab::azure::Tags::new()));
+    }
+    let frugal = lab.reaper().flag("--azure-share", "1").flag("--inventory-every", "1s");
+    let nodes = proxy.inject(Trouble::Hold, |request| request.starts_with("GET /api/v1/nodes?"));
+
+    let killed = frugal.clone().kubeconfig(&proxy.kubeconfig).spawn()?;
+    lab.until("it has come to the Nodes", async || Ok(nodes.hits() > 0)).await?;
+    drop(killed);
+
+    support::assert_mentions(&frugal.sweep().await?.errors.concat(), &["was stopped"]);
+    assert_eq!(lab.azure.calls(&Calls::guard().op(Op::ListVms)).len(), 10);
+    Ok(())
+}

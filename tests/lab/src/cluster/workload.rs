@@ -1,6 +1,7 @@
 //! What keeps a Node from being drained: pods, budgets and volumes.
 
 use anyhow::Result;
+use http::Method;
 use serde_json::{Value, json};
 
 use super::{DO_NOT_DISRUPT, Kind, Kube, merge, templates};
@@ -40,6 +41,11 @@ impl<'a> PodBuilder<'a> {
         self.with(json!({ "metadata": { "ownerReferences": [owner] } }))
     }
 
+    /// Karpenter's drain leaves it on the Node.
+    pub fn tolerant(self) -> Self {
+        self.with(json!({ "spec": { "tolerations": [{ "key": "karpenter.sh/disrupted", "operator": "Exists" }] } }))
+    }
+
     pub fn finished(self) -> Self {
         Self { phase: "Succeeded", ..self }
     }
@@ -69,6 +75,12 @@ impl<'a> PodBuilder<'a> {
 impl Kube {
     pub async fn create_node_pool(&self, name: &str) -> Result<()> {
         self.create(Kind::NodePool, templates::node_pool(self.version, name)).await.map(drop)
+    }
+
+    /// Deletes a pod gracefully. With no kubelet to confirm that it has stopped, it stays.
+    pub async fn stop_pod(&self, name: &str, grace_seconds: u32) -> Result<()> {
+        let path = format!("{}?gracePeriodSeconds={grace_seconds}", self.path(Kind::Pod, name));
+        self.send(Method::DELETE, &path, None).await.map(drop)
     }
 
     /// Creates a PersistentVolume backed by the Azure disk with this resource ID.
