@@ -80,7 +80,7 @@ impl<K: Hash + Eq + Clone, T: Send + Sync + 'static> Cache<K, T> {
             return Arc::new(Presence::Unknown(Failure::new(Cause::Timeout, "Azure timed out: no answer in time", "")));
         };
         // Our own refusals cost no budget, so enough of them could push out an answer that still stands.
-        if matches!(*presence, Presence::Unknown(_)) {
+        if matches!(&*presence, Presence::Unknown(why) if matches!(why.cause, Cause::Paced | Cause::Throttled)) {
             self.0.lock().demote(key);
         }
         presence

@@ -90,16 +90,27 @@ impl Reaper {
         self.save(&mut store, memory).await
     }
 
-    /// The same for a sweep that is killed or loses its Lease, and so never gets to say what it has spent.
-    async fn note_lists(&self, cost: Inventoried, store: &mut Store, memory: &mut Memory) -> Result<(), Error> {
-        let is_dear = secs(cost.rest_seconds) > CHEAP_LISTS || !self.azure.spent().throttled_until.is_empty();
-        let error = cost.error.or_else(|| Some("the sweep that read them was stopped".to_owned()));
-        memory.inventoried = Some(Inventoried { error, ..cost });
-        if is_dear {
-            store.ledger.inventoried.clone_from(&memory.inventoried);
-            self.save(store, memory).await?;
+    /// The survey, with what its lists have cost noted at once: a sweep that is killed or loses its Lease never gets
+    /// to [`Self::note_cost`].
+    async fn observe(&self, store: &mut Store, memory: &mut Memory) -> Result<Survey, Error> {
+        let stock = self.take_stock(&store.ledger, std::mem::take(&mut memory.carried), Purpose::Sweep).await?;
+        let mut replaced = None;
+        if let Some(cost) = self.cost_of(&stock) {
+            let is_dear = secs(cost.rest_seconds) > CHEAP_LISTS || !self.azure.spent().throttled_until.is_empty();
+            let error = cost.error.or_else(|| Some("the sweep that read them was stopped".to_owned()));
+            memory.inventoried = Some(Inventoried { error, ..cost });
+            if is_dear {
+                replaced = Some(std::mem::replace(&mut store.ledger.inventoried, memory.inventoried.clone()));
+                self.save(store, memory).await?;
+            }
         }
-        Ok(())
+        let survey = self.survey_from(stock, &store.ledger, Purpose::Sweep).await;
+        // They may have been another group's lists, and the run with the right flags must not wait for them.
+        if let Some(earlier) = replaced.filter(|_| survey.as_ref().is_err_and(Error::is_configuration)) {
+            store.ledger.inventoried = earlier;
+            self.save(store, memory).await.ok();
+        }
+        survey
     }
 
     async fn load(&self, memory: &Memory) -> Result<Store, Error> {
@@ -113,11 +124,7 @@ impl Reaper {
 
     async fn sweep_steps(&self, memory: &mut Memory) -> Result<Report, Error> {
         let mut store = self.load(memory).await?;
-        let stock = self.take_stock(&store.ledger, std::mem::take(&mut memory.carried), Purpose::Sweep).await?;
-        if let Some(cost) = self.cost_of(&stock) {
-            self.note_lists(cost, &mut store, memory).await?;
-        }
-        let survey = self.survey_from(stock, &store.ledger, Purpose::Sweep).await?;
+        let survey = self.observe(&mut store, memory).await?;
         let mut report = self.decide(&mut store, &survey);
         store.ledger.sweeps = store.ledger.sweeps.wrapping_add(1);
         store.ledger.policy = Some(self.policy.clone());

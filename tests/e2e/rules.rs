@@ -148,6 +148,8 @@ async fn a_drained_mark_counts_only_for_what_karpenters_drain_leaves() -> Result
         .create()
         .await?;
     lab.kube.attach_volume("mounted", &left.node).await?;
+    let as_disk = json!({ "status": { "volumesAttached": [{ "name": "disks/its-disk", "devicePath": "" }] } });
+    lab.kube.patch_status(Kind::Node, &left.node, as_disk).await?;
     lab.pod("overdue", &left.node).create().await?;
     lab.kube.stop_pod("overdue", 1).await?;
 

@@ -49,14 +49,17 @@ impl<'a> World<'a> {
     /// count only while all that is on the Node is what Karpenter's drain would have left there.
     fn is_drained_by_karpenter(&self, node: &'a Node, claim: Option<&Claim>) -> Result<bool, Gap> {
         let Some(claim) = claim.filter(|claim| claim.drained.is_some()) else { return Ok(false) };
-        let Load { pods, volumes, .. } = self.load(node)?;
+        let Load { pods, .. } = self.load(node)?;
         let is_left = |pod: &Pod| pod.is_left_by_karpenter || pod.ends.is_some_and(|end| end < self.cluster.at);
         let left = self.looks.pods_on(&node.meta.name)?.iter().filter(|pod| is_left(pod));
         let volumes_left: usize = left.map(|pod| pod.persistent_volumes).sum();
+        // The Node may know a volume by another name than its attachment does, so the two are not added up.
+        let attachments = self.looks.attachments()?.iter().filter(|attachment| attachment.node == node.meta.name);
+        let attached = attachments.count().max(node.volumes.len());
         let awaits_volume = match claim.volumes {
             Volumes::Awaited => true,
-            Volumes::Unsaid => !volumes.is_empty(),
-            Volumes::Detached => volumes.len() > volumes_left,
+            Volumes::Unsaid => attached > 0,
+            Volumes::Detached => attached > volumes_left,
             Volumes::GivenUp => false,
         };
         let is_back_in_use = pods.iter().any(|pod| !is_left(pod) || (pod.is_work && !node.fenced));

@@ -159,14 +159,33 @@ async fn a_clock_that_runs_behind_the_clusters_neither_shortens_a_grace_nor_stop
     Ok(())
 }
 
-#[tokio::test]
-async fn a_sweep_that_fails_after_azures_lists_still_pays_for_them() -> Result<()> {
+async fn with_ten_pages_of_vms() -> Result<lab::Lab> {
     let lab = support::start().await?;
-    let proxy = Proxy::start(&lab).await?;
     lab.azure.state().behaviour.page_size = 1;
     for index in 0..10 {
         lab.azure.state().add_vm(lab::azure::Vm::new(&format!("other-{index}"), lab::azure::Tags::new()));
     }
+    Ok(lab)
+}
+
+#[tokio::test]
+async fn a_run_with_a_wrong_setting_leaves_no_debt_for_the_corrected_one() -> Result<()> {
+    let lab = with_ten_pages_of_vms().await?;
+    lab.worker("default-alive").create().await?;
+    let foreign =
+        |vm: &mut lab::azure::Vm| drop(vm.tags.insert(lab::azure::names::CLUSTER_TAG.into(), "staging".into()));
+    lab.worker("default-other").vm(foreign).create().await?;
+    let frugal = lab.reaper().discovering().flag("--azure-share", "1").flag("--inventory-every", "1s");
+
+    assert_eq!(frugal.sweep().await?.code, 2);
+    assert_eq!(frugal.flag("--cluster-name", lab::azure::CLUSTER).sweep().await?.code, 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_sweep_that_fails_after_azures_lists_still_pays_for_them() -> Result<()> {
+    let lab = with_ten_pages_of_vms().await?;
+    let proxy = Proxy::start(&lab).await?;
     lab.reaper().sweep().await?;
     let reaper = lab.reaper().kubeconfig(&proxy.kubeconfig);
     let _throttle = proxy.inject(Trouble::Throttle, |request| request.starts_with("GET /api/v1/nodes?"));
@@ -184,12 +203,8 @@ async fn a_sweep_that_fails_after_azures_lists_still_pays_for_them() -> Result<(
 
 #[tokio::test]
 async fn a_sweep_that_is_killed_after_azures_lists_still_pays_for_them() -> Result<()> {
-    let lab = support::start().await?;
+    let lab = with_ten_pages_of_vms().await?;
     let proxy = Proxy::start(&lab).await?;
-    lab.azure.state().behaviour.page_size = 1;
-    for index in 0..10 {
-        lab.azure.state().add_vm(lab::azure::Vm::new(&format!("other-{index}"), lab::azure::Tags::new()));
-    }
     let frugal = lab.reaper().flag("--azure-share", "1").flag("--inventory-every", "1s");
     let nodes = proxy.inject(Trouble::Hold, |request| request.starts_with("GET /api/v1/nodes?"));
 
