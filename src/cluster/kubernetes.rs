@@ -14,7 +14,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
 use super::{
-    Changes, Cluster, Event, Heartbeats, Record, Regarding,
+    Changes, Cluster, Event, Heartbeats, Record, Regarding, Source,
     api::{Api, Path, Write, unless_missing},
     lease::LeaseRecord,
     mirror::Mirror,
@@ -138,16 +138,20 @@ impl Cluster for Kubernetes {
         self.api.now()
     }
 
-    async fn claims(&self) -> Result<Vec<Arc<Claim>>, Failure> {
-        if let Some(claims) = self.mirror.claims.all() {
+    async fn claims(&self, source: Source) -> Result<Vec<Arc<Claim>>, Failure> {
+        if source == Source::Any
+            && let Some(claims) = self.mirror.claims.all()
+        {
             return Ok(claims);
         }
         let path = karpenter(self.discover().await?.version).join("nodeclaims");
         self.api.list(&path, |claim| Some(Arc::new(wire::claim(claim)))).await
     }
 
-    async fn nodes(&self) -> Result<Vec<Arc<Node>>, Failure> {
-        if let Some(nodes) = self.mirror.nodes.all() {
+    async fn nodes(&self, source: Source) -> Result<Vec<Arc<Node>>, Failure> {
+        if source == Source::Any
+            && let Some(nodes) = self.mirror.nodes.all()
+        {
             return Ok(nodes);
         }
         self.api.list(&nodes(), |node| Some(Arc::new(wire::node(node)))).await

@@ -59,6 +59,14 @@ pub struct Event {
     pub is_warning: bool,
 }
 
+/// Where a list may come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    /// A watch, if the process has one. It can lag.
+    Any,
+    Server,
+}
+
 /// All that the reaper asks of the cluster. Every call has a deadline. A list is whole or fails.
 /// A read of one object goes to the API server, never to a cache.
 #[async_trait]
@@ -66,8 +74,8 @@ pub trait Cluster: Send + Sync {
     /// By the API server's clock, which is the one that the cluster's timestamps agree with.
     fn now(&self) -> Timestamp;
 
-    async fn claims(&self) -> Result<Vec<Arc<Claim>>, Failure>;
-    async fn nodes(&self) -> Result<Vec<Arc<Node>>, Failure>;
+    async fn claims(&self, source: Source) -> Result<Vec<Arc<Claim>>, Failure>;
+    async fn nodes(&self, source: Source) -> Result<Vec<Arc<Node>>, Failure>;
     async fn pools(&self) -> Result<Vec<Pool>, Failure>;
     async fn heartbeats(&self) -> Result<Heartbeats, Failure>;
     async fn pods_on(&self, node: &str) -> Result<Vec<Pod>, Failure>;

@@ -14,7 +14,7 @@ use super::{
     survey::Survey,
 };
 use crate::{
-    cluster::Heartbeats,
+    cluster::{Heartbeats, Source},
     model::{
         failure::{Cause, Failure},
         finding::Finding,
@@ -33,7 +33,7 @@ pub enum Seen {
 }
 
 /// All claims and Nodes, listed again as often as is affordable. A GET by name can't find a Node that has joined
-/// under an unexpected name, or a second claim for a VM.
+/// under an unexpected name, or a second claim for a VM, and a watch may not have seen them yet.
 #[derive(Default)]
 pub struct Recent(Mutex<Option<(Arc<Snapshot>, Instant, Duration)>>);
 
@@ -46,8 +46,9 @@ impl Recent {
             _ => *latest = None,
         }
         let started = Instant::now();
-        let objects = futures::try_join!(reaper.cluster.claims(), reaper.cluster.nodes())?;
-        let snapshot = Arc::new(Snapshot::new(reaper.cluster.now(), objects, Ok(Vec::new()), Ok(Heartbeats::new())));
+        let (cluster, source) = (&reaper.cluster, Source::Server);
+        let objects = futures::try_join!(cluster.claims(source), cluster.nodes(source))?;
+        let snapshot = Arc::new(Snapshot::new(cluster.now(), objects, Ok(Vec::new()), Ok(Heartbeats::new())));
         Ok(latest.insert((snapshot, Instant::now(), started.elapsed())).0.clone())
     }
 }

@@ -15,6 +15,7 @@ use super::{
     rules::Examination,
     settings::Settings,
 };
+use crate::cluster::Source;
 use crate::model::{
     azure::{Listing, Machine},
     calls::Operation,
@@ -160,7 +161,7 @@ impl Reaper {
 
     /// Without these two lists no rule can run.
     pub(super) async fn objects(&self) -> Result<(Vec<Arc<Claim>>, Vec<Arc<Node>>), Error> {
-        let (claims, nodes) = futures::join!(self.cluster.claims(), self.cluster.nodes());
+        let (claims, nodes) = futures::join!(self.cluster.claims(Source::Any), self.cluster.nodes(Source::Any));
         Ok((
             claims.map_err(|why| Error::Cluster(LIST_CLAIMS, why))?,
             nodes.map_err(|why| Error::Cluster("list Nodes", why))?,

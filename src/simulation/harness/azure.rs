@@ -70,7 +70,7 @@ impl Process {
                 judge.lied(index, self.job == Job::Gate, env.now);
                 ("ResourceNotFound", None)
             } else {
-                self.told.lock().reads.insert((index, kind), env.now);
+                self.told.lock().read((index, kind), env.now);
                 ("NotFound", find(chain).filter(|_| kind == Kind::Machine || chain.names.vm == *name))
             };
             let proof = || Proof::from_answer(404, code, env.stamp(env.now));

@@ -13,7 +13,7 @@ use super::{
     process::{Job, Process, Server, Verb},
 };
 use crate::{
-    cluster::{Changes, Cluster, Event, Heartbeats, Record, lease::LeaseRecord},
+    cluster::{Changes, Cluster, Event, Heartbeats, Record, Source, lease::LeaseRecord},
     model::{
         cluster::{Claim, Meta, Node, Pool},
         failure::{Cause, Failure},
@@ -68,12 +68,12 @@ impl Process {
         self.call((Server::Cluster, Verb::Read), (&what, about), effect).await
     }
 
-    /// A resident reaper has them from its watch.
-    async fn objects(&self, what: &str) -> Result<Objects, Failure> {
+    /// A resident reaper may have them from its watch.
+    async fn objects(&self, what: &str, source: Source) -> Result<Objects, Failure> {
         let effect = |State { world, system_nodes: [ours, other], .. }: &mut State| {
             let (claims, mut nodes) = match (self.job, &world.stale_watch) {
                 (Job::Stray, _) => return Ok((vec![], vec![other.clone()])),
-                (Job::Resident, Some(stale)) => stale.copy.clone(),
+                (Job::Resident, Some(stale)) if source == Source::Any => stale.copy.clone(),
                 _ => world.objects(),
             };
             nodes.push(ours.clone());
@@ -124,12 +124,12 @@ impl Cluster for Process {
         state.world.env.stamp(state.world.env.now)
     }
 
-    async fn claims(&self) -> Result<Vec<Arc<Claim>>, Failure> {
-        Ok(self.objects("list claims").await?.0)
+    async fn claims(&self, source: Source) -> Result<Vec<Arc<Claim>>, Failure> {
+        Ok(self.objects("list claims", source).await?.0)
     }
 
-    async fn nodes(&self) -> Result<Vec<Arc<Node>>, Failure> {
-        Ok(self.objects("list nodes").await?.1)
+    async fn nodes(&self, source: Source) -> Result<Vec<Arc<Node>>, Failure> {
+        Ok(self.objects("list nodes", source).await?.1)
     }
 
     async fn pools(&self) -> Result<Vec<Pool>, Failure> {
@@ -236,7 +236,7 @@ impl Cluster for Process {
                 };
             }
             if name == ledger::NAME {
-                self.told.lock().ledger = ledgers_lost;
+                self.told.lock().wrote_ledger(ledgers_lost);
             }
             Ok(record.clone())
         };

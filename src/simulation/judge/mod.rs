@@ -5,7 +5,7 @@
 mod progress;
 mod safety;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{env::Time, world::World};
 use crate::{
@@ -29,11 +29,27 @@ words! {
 #[derive(Default)]
 pub struct Told {
     /// When it last had a true answer about a chain's resource of some kind.
-    pub reads: BTreeMap<(usize, Kind), Time>,
+    reads: BTreeMap<(usize, Kind), Time>,
+    /// What it has read since it wrote the ledger, which it does before each round of actions.
+    read_in_round: BTreeSet<(usize, Kind)>,
     /// Whether each list that it asked for in this sweep arrived.
     pub lists: BTreeMap<Kind, bool>,
     /// How many ledgers had been lost before the one that it last wrote.
-    pub ledger: u32,
+    ledger: u32,
+}
+
+impl Told {
+    /// A round's last looks run side by side, and none sees what another reads later. So the first read stands.
+    pub fn read(&mut self, what: (usize, Kind), now: Time) {
+        if self.read_in_round.insert(what) {
+            self.reads.insert(what, now);
+        }
+    }
+
+    pub fn wrote_ledger(&mut self, lost_before: u32) {
+        self.ledger = lost_before;
+        self.read_in_round.clear();
+    }
 }
 
 #[derive(Default)]

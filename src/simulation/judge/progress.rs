@@ -33,8 +33,10 @@ enum Incident {
     Create,
     /// A claim or a Node that is deleting.
     Termination,
-    /// A registered claim, or a Node of Karpenter's, with no VM or with one of no use.
+    /// A registered claim with no VM, or with one of no use.
     Ghost,
+    /// A Node of Karpenter's with neither VM nor claim, which a ghost with no finalizer leaves.
+    GhostNode,
     OrphanVm,
     OrphanNic,
     OrphanDisk,
@@ -62,7 +64,7 @@ fn incident(chain: &Chain) -> Option<Incident> {
     let is_useless = vm.as_ref().is_none_or(|vm| vm.shown.power.as_deref() == Some("deallocated") || node.is_none());
     let orphans = [
         (machine.iter().any(|machine| machine.ours) || vm.iter().any(|vm| vm.ours), Incident::OrphanVm),
-        (vm.is_none() && node.iter().any(|node| node.shown.made_by_karpenter), Incident::Ghost),
+        (vm.is_none() && node.iter().any(|node| node.shown.made_by_karpenter), Incident::GhostNode),
         (nic.iter().any(|nic| nic.ours), Incident::OrphanNic),
         (disk.iter().any(|disk| disk.ours), Incident::OrphanDisk),
     ];
@@ -122,7 +124,7 @@ impl Judge {
                 let vm = rule(Rule::StalledTermination).max(rule(Rule::OrphanVm));
                 vm + delete + policy.settle + LAPSE + rule(Rule::StuckFinalizer)
             }
-            Incident::Ghost => LAPSE + rule(Rule::GhostNode),
+            Incident::Ghost | Incident::GhostNode => LAPSE + rule(Rule::GhostNode),
             Incident::OrphanVm => rule(Rule::OrphanVm) + delete,
             Incident::OrphanNic => rule(Rule::OrphanNic) + RESERVATION + delete,
             Incident::OrphanDisk => rule(Rule::OrphanDisk) + delete,

@@ -120,12 +120,20 @@ impl Case<'_> {
     fn needs_no_keep(&mut self, doomed: &[Kind]) {
         let Chain { names, kept_since, .. } = self.chain;
         self.never(names.pool.as_deref() == Some(KEPT_POOL) && self.chain.is_of_its_pool(), "its NodePool is kept");
-        let is_annotated = self.chain.node.iter().any(|node| node.shown.meta.keep.is_some())
-            || self.chain.claims.iter().any(|it| it.shown.meta.keep.is_some() && it.shown.provider_id.is_some());
-        self.shown_in_cluster(kept_since.filter(|_| is_annotated), "it is annotated to be kept");
+        let on_node = kept_since.filter(|_| self.chain.node.iter().any(|node| node.shown.meta.keep.is_some()));
+        let claims =
+            self.chain.claims.iter().filter(|it| it.shown.meta.keep.is_some() && it.shown.provider_id.is_some());
+        let on_claim = claims.filter_map(|claim| Some(claim.tied.max((*kept_since)?))).min();
+        self.shown_in_cluster(on_node.or(on_claim), "it is annotated to be kept");
+        // A VM that has appeared since the last read may have adopted a NIC or a disk that was kept before.
+        let vm = self.chain.vm.as_ref().filter(|_| doomed.len() > 1);
+        let adoption =
+            vm.and_then(|vm| self.read_before(Kind::Vm, vm.since).or(self.read_before(Kind::Machine, vm.since)));
         for kind in doomed {
-            let is_tagged = self.chain.tags(*kind).is_some_and(|tags| tags.keep.is_some());
-            self.shown_in_azure(*kind, kept_since.filter(|_| is_tagged), "it is tagged to be kept");
+            let since = kept_since.filter(|_| self.chain.tags(*kind).is_some_and(|tags| tags.keep.is_some()));
+            let adoption = adoption.filter(|_| matches!(kind, Kind::Nic | Kind::Disk));
+            let objection = |since| Objection("it is tagged to be kept", self.read_before(*kind, since).or(adoption));
+            self.objections.extend(since.map(objection));
         }
     }
 

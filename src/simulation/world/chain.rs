@@ -69,6 +69,8 @@ pub struct Claimed {
     pub since: Time,
     /// When the launch that Karpenter is in the middle of will return.
     pub launch_ends: Option<Time>,
+    /// When it got its providerID, which ties it to a Node and a VM.
+    pub tied: Time,
     /// Karpenter's background task is following the create.
     pub polled: bool,
     pub next_release: Time,
@@ -139,8 +141,14 @@ fn touch(meta: &mut Meta, env: &mut Env) {
 
 impl Claimed {
     pub fn new(claim: Claim, env: &mut Env) -> Self {
-        let mut new =
-            Self { shown: Arc::new(claim), since: env.now, launch_ends: None, polled: false, next_release: env.now };
+        let mut new = Self {
+            shown: Arc::new(claim),
+            since: env.now,
+            launch_ends: None,
+            tied: env.now,
+            polled: false,
+            next_release: env.now,
+        };
         new.edit(env);
         new
     }

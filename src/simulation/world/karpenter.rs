@@ -129,7 +129,7 @@ impl Karpenter {
     pub(super) fn end_launch(&self, chain: &mut Chain, at: usize, env: &mut Env) {
         env.note(format_args!("{} is launched", chain.names.claim));
         let claimed = &mut chain.claims[at];
-        (claimed.launch_ends, claimed.polled) = (None, true);
+        (claimed.launch_ends, claimed.tied, claimed.polled) = (None, env.now, true);
         let claim = claimed.edit(env);
         (claim.provider_id, claim.launched) = (chain.names.provider_id(), self.stamp(env));
         claim.machine.clone_from(&chain.names.machine);

@@ -78,8 +78,7 @@ impl World {
             world.spared = 1;
         }
         for _ in 0..world.env.dice.usize(2..=4) {
-            // A watch that lags can't show a Node whose name nobody could guess.
-            let names = world.draw_names(percent_machines, !installation.resident);
+            let names = world.draw_names(percent_machines);
             world.add_any(names);
         }
         if !discovers {
@@ -98,13 +97,13 @@ impl World {
         (world, installation)
     }
 
-    fn draw_names(&mut self, percent_machines: u32, odd_nodes: bool) -> Names {
+    fn draw_names(&mut self, percent_machines: u32) -> Names {
         let pool = if self.env.chance(4) { Some(KEPT_POOL) } else { self.env.pick(&[Some("web"), Some("web"), None]) };
         let mut names = Names::direct(self.chains.len(), pool);
         if self.env.chance(percent_machines) {
             names = names.through_machine(self.env.chance(30));
         }
-        if odd_nodes && self.env.chance(15) {
+        if self.env.chance(15) {
             names.node = format!("host-{}", names.token);
         }
         names
