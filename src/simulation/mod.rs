@@ -110,9 +110,10 @@ fn the_histories_that_need_a_rare_check_pass() {
         (412, "drained-pods"),
         (2631, "kin-read-again"),
         (2632, "drained-volumes"),
-        (7505, "proof-after-registration"),
-        (8688, "second-cluster-pass"),
-        (18508, "vain-reads"),
+        (6895, "vain-reads"),
+        (23328, "no-watch-at-last"),
+        (23973, "proof-after-registration"),
+        (53375, "second-cluster-pass"),
     ] {
         assert_eq!(history::run(seed, false).breach, None, "{check}");
     }
