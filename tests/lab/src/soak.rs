@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::azure::{Calls, Fault};
+use crate::azure::{Calls, Fault, Op};
 use crate::fleet::{Fleet, Stage};
 use crate::guard::{Guard, Resident, Webhook};
 use crate::usage::Usage;
@@ -18,8 +18,9 @@ const REVIEWS_AT_ONCE: usize = 200;
 const ENDED_BY_THE_REAPER: usize = 100;
 /// How much more than at idle a process may have allocated afterwards. Bounded caches and the ledger's history fill.
 pub const SPARE_MIB: f64 = 8.0;
-/// Enough for the next inventory of 10,000 VMs, and then for unused connections to be closed.
-const QUIET_WITHIN: Duration = Duration::from_mins(7);
+/// The reaper looks after a thousand departed claims, which takes six minutes of its share of NIC reads. Then unused
+/// connections take three to be closed.
+const QUIET_WITHIN: Duration = Duration::from_mins(12);
 
 /// What the two processes hold at one moment.
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +102,11 @@ pub async fn run(lab: &Lab, Plan { creates, pooled }: Plan, gate: Guard<'_>, rea
     };
     ensure!(ended()? == 0, "the reaper deleted a claim without an answer from Azure");
 
+    let pages = || lab.azure.calls(&Calls::guard().op(Op::ListVms)).len();
+    let listed = pages() + creates.div_ceil(lab.azure.state().behaviour.page_size);
     silence.lift();
+    // The dearest case: it holds a list of every VM when they all go.
+    patiently(async || Ok(pages() >= listed)).await?;
     patiently(async || Ok(ended()? >= creates.min(ENDED_BY_THE_REAPER))).await?;
     let ended = ended()?;
     fleet.remove(lab).await?;

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use base64::prelude::*;
+use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
 use crate::pki::plain_http_client;
@@ -81,8 +82,14 @@ impl Etcd {
         self.call("txn", json!({ "success": entries.iter().map(put).collect::<Vec<_>>() })).await.map(drop)
     }
 
+    /// One revision for each key, as the API server does it: a watch that resumes within a revision misses the rest.
     pub async fn delete_prefix(&self, prefix: &str) -> Result<()> {
-        self.call("deleterange", prefixed(prefix)).await.map(drop)
+        let mut range = prefixed(prefix);
+        range["keys_only"] = true.into();
+        let found = self.call("range", range).await?;
+        let keys = found["kvs"].as_array().into_iter().flatten().map(|kv| json!({ "key": kv["key"] }));
+        let deletes: Vec<_> = keys.map(|key| self.call("deleterange", key)).collect();
+        stream::iter(deletes).buffer_unordered(8).try_for_each(async |_| Ok(())).await
     }
 
     pub async fn count_prefix(&self, prefix: &str) -> Result<usize> {
