@@ -7,13 +7,7 @@ use crate::{
     azure::{Arm, Role, access::Lock},
     cluster::Kubernetes,
     model::time::{self, mins},
-    reaper::{
-        self, Reaper,
-        ledger::Store,
-        plan::Item,
-        report::Report,
-        survey::{Carried, Purpose, Survey},
-    },
+    reaper::{self, Reaper, ledger::Store, plan::Item, report::Report, survey::Survey},
 };
 
 /// Five missed runs of the CronJob.
@@ -47,7 +41,7 @@ impl Access {
 
     pub async fn inquire(&mut self) -> Result<Inquiry, reaper::Error> {
         let limit = self.reaper.policy.sweep_timeout;
-        let survey = self.reaper.survey(&self.store.ledger, Carried::default(), Purpose::Person);
+        let survey = self.reaper.survey(&self.store.ledger);
         let survey = tokio::time::timeout(limit, survey).await.map_err(|_| reaper::Error::Deadline(limit))??;
         let mut report = self.reaper.decide(&mut self.store, &survey);
         report.has_reaper = self.store.summary.at.is_some();

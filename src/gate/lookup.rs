@@ -75,8 +75,14 @@ impl<K: Hash + Eq + Clone, T: Send + Sync + 'static> Cache<K, T> {
         lookup
     }
 
-    async fn answer(&self, key: &K, lookup: Lookup<T>, deadline: Instant) -> Arc<Presence<T>> {
-        let Ok((_, presence)) = timeout_at(deadline, lookup).await else {
+    async fn answer(
+        &self,
+        key: &K,
+        object: &Meta,
+        deadline: Instant,
+        ask: impl FnOnce() -> BoxFuture<'static, Presence<T>>,
+    ) -> Arc<Presence<T>> {
+        let Ok((_, presence)) = timeout_at(deadline, self.join(key, object, ask)).await else {
             return Arc::new(Presence::Unknown(Failure::new(Cause::Timeout, "Azure timed out: no answer in time", "")));
         };
         // Our own refusals cost no budget, so enough of them could push out an answer that still stands.
@@ -103,7 +109,7 @@ impl Lookups {
             let (azure, scope, name) = (self.azure.clone(), scope.clone(), name.clone());
             async move { azure.vm(&scope, &name).await }.boxed()
         };
-        self.vms.answer(name, self.vms.join(name, object, ask), deadline).await
+        self.vms.answer(name, object, deadline, ask).await
     }
 
     pub async fn machine(&self, id: &MachineId, object: &Meta, deadline: Instant) -> Arc<Presence<Machine>> {
@@ -111,7 +117,7 @@ impl Lookups {
             let (azure, id) = (self.azure.clone(), id.clone());
             async move { azure.machine(&id).await }.boxed()
         };
-        self.machines.answer(id, self.machines.join(id, object, ask), deadline).await
+        self.machines.answer(id, object, deadline, ask).await
     }
 }
 
@@ -125,8 +131,7 @@ mod tests {
         let object = serde_json::from_str(r#"{"metadata": {"name": "a"}}"#).unwrap();
         let (cache, object) = (Cache::<usize, ()>::new(), wire::meta(object, Kind::Claim));
         let ask = async |key, presence: Presence<()>| {
-            let lookup = cache.join(&key, &object, || async { presence }.boxed());
-            cache.answer(&key, lookup, Instant::now() + STANDS_FOR).await
+            cache.answer(&key, &object, Instant::now() + STANDS_FOR, || async { presence }.boxed()).await
         };
         let refusal = || Presence::Unknown(Failure::new(Cause::Paced, "", ""));
         ask(0, Presence::Exists(Ok(()))).await;

@@ -86,8 +86,10 @@ impl Survey {
 }
 
 impl Reaper {
-    pub async fn survey(&self, ledger: &Ledger, carried: Carried, purpose: Purpose) -> Result<Survey, Error> {
-        self.survey_from(self.take_stock(ledger, carried, purpose).await?, ledger, purpose).await
+    /// For a person. A sweep takes the two parts one by one.
+    pub async fn survey(&self, ledger: &Ledger) -> Result<Survey, Error> {
+        let stock = self.take_stock(ledger, Carried::default(), Purpose::Person).await?;
+        self.survey_from(stock, ledger, Purpose::Person).await
     }
 
     pub(super) async fn take_stock(

@@ -16,6 +16,8 @@ pub struct Load<'a> {
     /// Over those pods.
     pub budgets: Vec<&'a Budget>,
     pub volumes: BTreeSet<&'a str>,
+    /// How many volumes those are. The Node may know one by another name than its attachment does.
+    attached: usize,
 }
 
 impl<'a> World<'a> {
@@ -23,10 +25,15 @@ impl<'a> World<'a> {
         let (pods, budgets) = (self.looks.pods_on(&node.meta.name)?, self.looks.budgets()?);
         let is_protected = |pod: &Pod| pod.do_not_disrupt || budgets.iter().any(|budget| budget.covers(pod));
         let pods: Vec<_> = pods.iter().filter(|pod| pod.is_work || is_protected(pod)).collect();
-        let attached = self.looks.attachments()?.iter().filter(|attachment| attachment.node == node.meta.name);
+        let attachments = self.looks.attachments()?.iter().filter(|attachment| attachment.node == node.meta.name);
         Ok(Load {
             budgets: budgets.iter().filter(|budget| pods.iter().any(|pod| budget.covers(pod))).collect(),
-            volumes: attached.map(|attachment| &attachment.volume).chain(&node.volumes).map(String::as_str).collect(),
+            attached: attachments.clone().count().max(node.volumes.len()),
+            volumes: attachments
+                .map(|attachment| &attachment.volume)
+                .chain(&node.volumes)
+                .map(String::as_str)
+                .collect(),
             pods,
         })
     }
@@ -49,13 +56,10 @@ impl<'a> World<'a> {
     /// count only while all that is on the Node is what Karpenter's drain would have left there.
     fn is_drained_by_karpenter(&self, node: &'a Node, claim: Option<&Claim>) -> Result<bool, Gap> {
         let Some(claim) = claim.filter(|claim| claim.drained.is_some()) else { return Ok(false) };
-        let Load { pods, .. } = self.load(node)?;
+        let Load { pods, attached, .. } = self.load(node)?;
         let is_left = |pod: &Pod| pod.is_left_by_karpenter || pod.ends.is_some_and(|end| end < self.cluster.at);
         let left = self.looks.pods_on(&node.meta.name)?.iter().filter(|pod| is_left(pod));
         let volumes_left: usize = left.map(|pod| pod.persistent_volumes).sum();
-        // The Node may know a volume by another name than its attachment does, so the two are not added up.
-        let attachments = self.looks.attachments()?.iter().filter(|attachment| attachment.node == node.meta.name);
-        let attached = attachments.count().max(node.volumes.len());
         let awaits_volume = match claim.volumes {
             Volumes::Awaited => true,
             Volumes::Unsaid => attached > 0,

@@ -94,7 +94,7 @@ fn blocked<'a>(object: &Meta, node: &'a Node, machine: Option<&MachineId>, world
 }
 
 /// The chief obstacle, and all of them.
-fn obstacles(node: &Node, Load { pods, budgets, volumes }: &Load<'_>) -> (String, Vec<String>) {
+fn obstacles(node: &Node, Load { pods, budgets, volumes, .. }: &Load<'_>) -> (String, Vec<String>) {
     let protected: Vec<_> = pods.iter().filter(|pod| pod.do_not_disrupt).collect();
     let mut all = Vec::new();
     if !pods.is_empty() {
