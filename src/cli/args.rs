@@ -131,7 +131,7 @@ pub struct AzureArgs {
     #[arg(long, value_name = "PERCENT", default_value = "20", value_parser = values::percent)]
     pub azure_share: u32,
     /// For AKS Machines, whose state only preview versions show
-    #[arg(long, value_name = "VERSION", default_value = "2025-10-02-preview", value_parser = values::text)]
+    #[arg(long, value_name = "VERSION", default_value = "2026-08-02-preview", value_parser = values::text)]
     pub machines_api_version: String,
 }
 

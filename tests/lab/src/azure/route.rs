@@ -83,7 +83,7 @@ impl Op {
             Self::ListPermissions | Self::ListDenyAssignments => &["2022-04-01"],
             Self::ListLocks => &["2020-05-01", "2016-09-01"],
             _ if self.is_network() => &["2024-03-01", "2024-05-01"],
-            _ if self.is_aks() => &["2025-10-02-preview", "2025-10-01"],
+            _ if self.is_aks() => &["2026-08-02-preview", "2025-10-02-preview", "2025-10-01"],
             _ => &["2024-07-01", "2024-03-01"],
         }
     }
