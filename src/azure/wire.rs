@@ -7,13 +7,14 @@ use serde_json::value::RawValue;
 
 use super::answer::ArmError;
 use crate::model::{
-    azure::{Disk, Machine, Nic, Provisioning, Tags, Vm},
-    id::{MachineId, Name, ResourceId},
+    azure::{DataDisk, Disk, Machine, MachineResource, Nic, Provisioning, Tags, Vm},
+    id::{MachineId, Name, ResourceId, ResourceType},
     keys, text,
     wire::optional_fields,
 };
 
 const BOOTSTRAP_EXTENSIONS: [&str; 2] = ["cse-agent-karpenter", "windows-cse-agent-karpenter"];
+const BILLING_EXTENSIONS: [&str; 2] = ["computeAksLinuxBilling", "computeAksWindowsBilling"];
 
 /// One page of a list, its items unread so that an odd one spoils only itself.
 #[derive(Deserialize)]
@@ -102,8 +103,8 @@ optional_fields! {
         storage_profile: Storage, network_profile: Network, instance_view: InstanceView,
     }
     Hardware { vm_size: String }
-    Storage { os_disk: Reference, data_disks: Vec<DataDisk> }
-    DataDisk { delete_option: String }
+    Storage { os_disk: Reference, data_disks: Vec<DataDiskEntry> }
+    DataDiskEntry { delete_option: String }
     Network { network_interfaces: Vec<Reference> }
     InstanceView { statuses: Vec<ArmError> }
     NicProperties {
@@ -116,7 +117,11 @@ optional_fields! {
         #[serde(rename = "diskSizeGB")] disk_size: u32,
     }
     CreationData { create_option: String }
-    MachineProperties { provisioning_state: String, resource_id: String, tags: BTreeMap<String, Option<String>>, status: MachineStatus }
+    MachineProperties {
+        provisioning_state: String, resource_id: String, tags: BTreeMap<String, Option<String>>, status: MachineStatus,
+        kubernetes: MachineKubernetes,
+    }
+    MachineKubernetes { node_name: String }
     MachineStatus { creation_timestamp: String, provisioning_error: ArmError }
 }
 
@@ -130,10 +135,17 @@ pub fn vm(json: &[u8]) -> Option<Vm> {
             start.eq_ignore_ascii_case(prefix).then_some((rest.trim_start_matches('/'), message))
         })
     };
-    let storage = properties.storage_profile.unwrap_or_default();
-    let data_disks = storage.data_disks.unwrap_or_default();
+    // An option that we don't know may delete the disk.
+    let data_disk = |disk: &DataDiskEntry| DataDisk {
+        is_deleted_with_vm: disk.delete_option.is_some() && !is(&disk.delete_option, "Detach"),
+    };
+    let storage = properties.storage_profile;
     let nics = properties.network_profile.and_then(|network| network.network_interfaces).unwrap_or_default();
-    let is_bootstrap = |name: &str| BOOTSTRAP_EXTENSIONS.iter().any(|known| known.eq_ignore_ascii_case(name));
+    // An extension with no name may be any.
+    let has_extension = |known: [&str; 2]| {
+        let is_known = |name: &str| known.iter().any(|known| known.eq_ignore_ascii_case(name));
+        resources.iter().flatten().any(|extension| extension.name().is_none_or(is_known))
+    };
     Some(Vm {
         id: ResourceId::parse(&id)?,
         incarnation: incarnation(properties.vm_id)?,
@@ -143,11 +155,12 @@ pub fn vm(json: &[u8]) -> Option<Vm> {
         size: properties.hardware_profile.and_then(|hardware| hardware.vm_size).map(|size| text::excerpt(&size)),
         power: status("PowerState/").map(|(power, _)| power.to_lowercase()),
         error: status("ProvisioningState/failed").and_then(|(reason, message)| explain(reason, message)),
-        bootstrapped: resources.iter().flatten().filter_map(Reference::name).any(is_bootstrap),
-        has_data_disks: !data_disks.is_empty(),
-        deletes_data_disks: data_disks.iter().any(|disk| is(&disk.delete_option, "Delete")),
-        nic: nics.first().and_then(Reference::lower_name),
-        os_disk: storage.os_disk.as_ref().and_then(Reference::lower_name),
+        has_statuses: !statuses.is_empty(),
+        bootstrapped: has_extension(BOOTSTRAP_EXTENSIONS),
+        has_billing_extension: has_extension(BILLING_EXTENSIONS),
+        data_disks: storage.as_ref().map(|storage| storage.data_disks.iter().flatten().map(data_disk).collect()),
+        nics: nics.iter().filter_map(Reference::lower_name).collect(),
+        os_disk: storage.and_then(|storage| storage.os_disk?.lower_name()),
     })
 }
 
@@ -190,7 +203,15 @@ pub fn machine(json: &[u8]) -> Option<Machine> {
         tags: tags(&properties.tags),
         state: state(properties.provisioning_state),
         created: status.creation_timestamp.and_then(|time| time.parse().ok()),
-        vm: properties.resource_id.and_then(|id| ResourceId::parse(&id.to_lowercase())),
+        resource: match properties.resource_id.as_deref().map(str::trim) {
+            None | Some("") => MachineResource::NotGiven,
+            Some(id) => ResourceId::parse(&id.to_lowercase())
+                .filter(|id| id.kind == ResourceType::Vm)
+                .map_or(MachineResource::Unrecognised, MachineResource::Vm),
+        },
+        node_name: properties
+            .kubernetes
+            .and_then(|kubernetes| Some(Name::new(kubernetes.node_name?.trim())?.lower().to_owned())),
         error: status
             .provisioning_error
             .map(|error| error.parts())

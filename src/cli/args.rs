@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, str::FromStr, time::Duration};
 
-use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, parser::ValueSource};
 use url::Url;
 
 use super::values::{self, Listen};
@@ -60,17 +60,31 @@ pub enum Command {
     },
 }
 
+/// They say which Azure resources a command is about, so the commands that we print repeat them.
+const SCOPE_FLAGS: [&str; 11] = [
+    "subscription-id",
+    "node-resource-group",
+    "cluster-name",
+    "cluster-resource-group",
+    "machines-pool",
+    "provision-mode",
+    "cloud",
+    "environment-file",
+    "arm-endpoint",
+    "managed-identity",
+    "machines-api-version",
+];
+
 impl Command {
-    pub fn wants_json(&self) -> bool {
-        let sweep = match self {
+    pub fn sweep_args(&mut self) -> Option<&mut SweepArgs> {
+        match self {
             Self::Status(StatusArgs { sweep, .. })
             | Self::Explain(ExplainArgs { sweep, .. })
             | Self::Release(ReleaseArgs { sweep, .. })
             | Self::Doctor(DoctorArgs { sweep, .. })
-            | Self::Reap(ReapArgs { sweep, .. }) => sweep,
-            Self::Webhook(_) | Self::Completions { .. } => return false,
-        };
-        sweep.output == Output::Json
+            | Self::Reap(ReapArgs { sweep, .. }) => Some(sweep),
+            Self::Webhook(_) | Self::Completions { .. } => None,
+        }
     }
 }
 
@@ -83,9 +97,15 @@ pub struct ClusterArgs {
     /// The kubeconfig's context [default: its current one]
     #[arg(long, value_name = "NAME", value_parser = values::text)]
     pub context: Option<String>,
-    /// Where the ledger and the Leases are
-    #[arg(short, long, value_name = "NAME", default_value = "nodeclaim-guard", value_parser = values::object_name)]
-    pub namespace: String,
+    /// Where the ledger and the Leases are [default: where the chart is installed, else nodeclaim-guard]
+    #[arg(short, long = "namespace", value_name = "NAME", value_parser = values::object_name)]
+    pub given_namespace: Option<String>,
+    /// Where the installation is, once that has been looked for.
+    #[arg(skip)]
+    pub found_namespace: Option<String>,
+    /// The flags of [`SCOPE_FLAGS`] that are on the command line, each with its value.
+    #[arg(skip)]
+    pub scope_flags: Vec<String>,
 }
 
 #[derive(Args)]
@@ -336,7 +356,22 @@ pub fn command() -> clap::Command {
 }
 
 pub fn parse() -> Cli {
-    Cli::from_arg_matches(&command().bin_name(program()).get_matches()).unwrap_or_else(|error| error.exit())
+    let matches = command().bin_name(program()).get_matches();
+    let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    if let Some((sweep, (_, matches))) = cli.command.sweep_args().zip(matches.subcommand()) {
+        sweep.cluster.scope_flags = SCOPE_FLAGS.into_iter().flat_map(|flag| as_typed(flag, matches)).collect();
+    }
+    cli
+}
+
+/// A flag and its value, if it is on the command line. A variable needs no repeating: it is still set in that shell.
+fn as_typed(flag: &str, matches: &ArgMatches) -> Vec<String> {
+    let id = flag.replace('-', "_");
+    if matches.value_source(&id) != Some(ValueSource::CommandLine) {
+        return Vec::new();
+    }
+    let values = matches.get_raw(&id).into_iter().flatten().filter(|_| flag != "managed-identity");
+    std::iter::once(format!("--{flag}")).chain(values.map(|value| value.to_string_lossy().trim().to_owned())).collect()
 }
 
 pub fn completions(shell: clap_complete::Shell) -> String {

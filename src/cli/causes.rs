@@ -5,6 +5,7 @@ use crate::{
     azure::access::Lock,
     model::{
         finding::{Exemption, Kind, Rule},
+        reason::ReasonCode,
         text,
     },
     reaper::plan::{Hold, Item, Step},
@@ -63,7 +64,13 @@ fn obstacle(item: &Item, locks: &[Lock]) -> Option<String> {
     let headline = |error: &str| error.split(':').next().unwrap_or_default().to_owned();
     Some(match (&item.step, lock_on(item, locks)) {
         (Step::Exempt(Exemption::Kept(_)), _) => "kept on purpose".to_owned(),
-        (Step::Exempt(Exemption::Unsafe(_)), _) => "not ours to delete".to_owned(),
+        (Step::Exempt(Exemption::Unsafe(_)), _) => match item.finding.exemption_code {
+            Some(ReasonCode::DataDiskWouldBeDeleted) => "not deleted: Azure would delete a data disk too",
+            Some(ReasonCode::MachineVmUnknown) => "not deleted: the Machine does not name its VM",
+            Some(ReasonCode::NotOwned) => "not ours to delete",
+            _ => "not safe to delete",
+        }
+        .to_owned(),
         (_, Some(lock)) => format!("blocked by the lock {}", lock.name()),
         (Step::Retry { error: Some(error), .. }, _) if error.contains("ScopeLocked") => "blocked by a lock".to_owned(),
         (Step::Retry { error: Some(error), .. } | Step::Hold(Hold::Refusal { error, .. }), _) => {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
 use serde_json::json;
 
 use super::{
@@ -21,12 +20,12 @@ use crate::{
     },
     reaper::ledger::{
         Store,
-        history::{Case, Fate, Tally},
+        history::{Case, Fate, Sweeps, Tally},
     },
 };
 
-pub async fn run(args: &StatusArgs) -> Result<Exit, Stop> {
-    let cluster = args.sweep.cluster.connect().await?;
+pub async fn run(args: &mut StatusArgs) -> Result<Exit, Stop> {
+    let cluster = args.sweep.cluster.connect_to_installation().await?;
     let Store { ledger, controls, .. } = Store::load(&*cluster).await?;
     let is_chosen = |rule: &Rule| args.rule.is_empty() || args.rule.contains(rule);
     let mut rules = ledger.history.by_rule();
@@ -34,6 +33,7 @@ pub async fn run(args: &StatusArgs) -> Result<Exit, Stop> {
     let healthy: Vec<_> =
         ledger.history.cases.get(&Fate::Healthy).into_iter().flatten().filter(|case| is_chosen(&case.rule)).collect();
     let since = ledger.history.since.map(time::whole);
+    let sweeps = ledger.history.sweeps();
 
     page::print(&match args.sweep.output {
         Output::Json => {
@@ -48,16 +48,17 @@ pub async fn run(args: &StatusArgs) -> Result<Exit, Stop> {
             json::line(&json!({
                 "version": json::VERSION, "cluster": cluster, "since": since, "warnings": controls.warnings,
                 "rules": Vec::from_iter(rules), "turnedOutHealthy": healthy,
+                "sweeps": sweeps.total, "completeSweeps": sweeps.complete,
             }))
         }
         Output::Table => {
             let mut page = Page::new(&args.sweep.cluster);
             match since {
-                Some(since) => render(&mut page, &rules, &healthy, since, cluster.now()),
+                Some(since) => render(&mut page, &rules, &healthy, sweeps, time::age(since, cluster.now())),
                 None => page.say(
                     0,
                     PLAIN,
-                    &format!("No history: no reaper has run in the namespace {}.", args.sweep.cluster.namespace),
+                    &format!("No history: no reaper has run in the namespace {}.", args.sweep.cluster.namespace()),
                 ),
             }
             controls.warnings.iter().for_each(|warning| page.hanging((WARN, "Note: "), PLAIN, warning));
@@ -75,16 +76,36 @@ fn open(tally: &Tally) -> u64 {
     [tally.acted, tally.resolved, tally.healthy, tally.superseded].into_iter().fold(tally.fell_due, u64::saturating_sub)
 }
 
-fn render(page: &mut Page, rules: &BTreeMap<Rule, Tally>, healthy: &[&Case], since: Timestamp, now: Timestamp) {
+/// Without evidence no finding falls due, so the counts mean little unless the sweeps were complete.
+fn evidence(page: &mut Page, Sweeps { total, complete }: Sweeps) {
+    let sweeps = count(usize::try_from(total).unwrap_or(usize::MAX), "sweep");
+    let figures = format!("{complete} of {sweeps} had full evidence");
+    match total.saturating_sub(complete) {
+        _ if total == 0 => page.say(0, WARN, "The ledger does not say how many sweeps had full evidence."),
+        0 => page.say(0, PLAIN, &format!("{figures}.")),
+        incomplete => {
+            let style = if incomplete > total / 10 { BAD } else { PLAIN };
+            page.say(0, style, &format!("{figures}. An incomplete sweep can miss findings: `doctor` says what fails."));
+        }
+    }
+}
+
+fn render(page: &mut Page, rules: &BTreeMap<Rule, Tally>, healthy: &[&Case], sweeps: Sweeps, span: String) {
     let total = |of: fn(&Tally) -> u64| {
         usize::try_from(rules.values().map(of).fold(0, u64::saturating_add)).unwrap_or(usize::MAX)
     };
-    let (fell_due, mistaken, span) =
-        (total(|tally| tally.fell_due), total(|tally| tally.healthy), time::age(since, now));
-    if fell_due == 0 {
-        return page.say(0, PLAIN, &format!("No finding has fallen due in the past {span}."));
+    let (fell_due, mistaken) = (total(|tally| tally.fell_due), total(|tally| tally.healthy));
+    match fell_due {
+        0 if sweeps.complete.saturating_mul(2) <= sweeps.total => {
+            page.say(0, WARN, &format!("The history of the past {span} cannot show whether enforcing is safe."))
+        }
+        0 => page.say(0, PLAIN, &format!("No finding has fallen due in the past {span}.")),
+        _ => page.say(0, STRONG, &format!("{} fell due in the past {span}.", count(fell_due, "finding"))),
     }
-    page.say(0, STRONG, &format!("{} fell due in the past {span}.", count(fell_due, "finding")));
+    evidence(page, sweeps);
+    if fell_due == 0 {
+        return;
+    }
     match mistaken {
         0 => page.say(0, GOOD, "None turned out healthy after falling due."),
         _ => page.say(0, BAD, &format!("{mistaken} turned out healthy after falling due: raise that rule's grace or timeout before you enforce it.")),

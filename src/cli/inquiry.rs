@@ -5,8 +5,11 @@ use std::sync::Arc;
 use super::{Stop, args::SweepArgs};
 use crate::{
     azure::{Arm, Role, access::Lock},
-    cluster::Kubernetes,
-    model::time::{self, mins},
+    cluster::{Kubernetes, inspect::Workload},
+    model::{
+        failure::Failure,
+        time::{self, mins},
+    },
     reaper::{self, Reaper, ledger::Store, plan::Item, report::Report, survey::Survey},
 };
 
@@ -20,6 +23,9 @@ pub struct Access {
     pub reaper: Reaper,
     pub store: Store,
     pub ledger_error: Option<reaper::Error>,
+    /// Our Deployments and CronJob.
+    pub workloads: Result<Vec<Workload>, Failure>,
+    installed_elsewhere: Option<String>,
 }
 
 pub struct Inquiry {
@@ -28,15 +34,27 @@ pub struct Inquiry {
 }
 
 impl Access {
-    pub async fn open(args: &SweepArgs) -> Result<Self, Stop> {
-        let (cluster, azure) = (args.cluster.connect().await?, args.azure.connect(Role::Reaper).await?);
-        let (store, ledger_error) = match Store::load(&*cluster).await {
+    pub async fn open(args: &mut SweepArgs) -> Result<Self, Stop> {
+        let (cluster, azure) = (args.cluster.connect_to_installation().await?, args.azure.connect(Role::Reaper).await?);
+        let (store, workloads) = futures::join!(Store::load(&*cluster), cluster.workloads());
+        let (store, ledger_error) = match store {
             Ok(store) => (store, None),
             Err(error) => (Store::default(), Some(error)),
         };
         // What happens next depends on the installed reaper's flags, which the person need not know.
         let reaper = args.reaper(cluster.clone(), azure.clone(), store.ledger.policy.clone().unwrap_or_default());
-        Ok(Self { cluster, azure, reaper, store, ledger_error })
+        let installed_elsewhere = args.cluster.installed_elsewhere().map(str::to_owned);
+        Ok(Self { cluster, azure, reaper, store, ledger_error, workloads, installed_elsewhere })
+    }
+
+    /// Whether another sweep will run without anyone asking for it. A sweep that someone ran by hand promises none.
+    fn has_reaper(&self, now: jiff::Timestamp) -> bool {
+        let reaper = self.workloads.iter().flatten().find(|workload| workload.has_arg("reap"));
+        let is_recent = self.store.summary.at.is_some_and(|last| time::between(last, now) <= SWEEP_OVERDUE);
+        match reaper {
+            Some(reaper) => !reaper.is_stopped,
+            None => is_recent && self.store.ledger.unattended.unwrap_or(self.workloads.is_err()),
+        }
     }
 
     pub async fn inquire(&mut self) -> Result<Inquiry, reaper::Error> {
@@ -44,11 +62,16 @@ impl Access {
         let survey = self.reaper.survey(&self.store.ledger);
         let survey = tokio::time::timeout(limit, survey).await.map_err(|_| reaper::Error::Deadline(limit))??;
         let mut report = self.reaper.decide(&mut self.store, &survey);
-        report.has_reaper = self.store.summary.at.is_some();
+        report.has_reaper = self.has_reaper(report.at);
+        report.warnings.extend(self.installed_elsewhere.iter().map(|namespace| {
+            format!("nodeclaim-guard is installed in the namespace {namespace}, and --namespace names another")
+        }));
         report
             .warnings
             .extend(self.ledger_error.iter().map(|error| format!("what the reaper plans is not known: {error}")));
-        if let Some(last) = self.store.summary.at.filter(|last| time::between(*last, report.at) > SWEEP_OVERDUE) {
+        let is_expected = report.has_reaper || self.store.ledger.unattended != Some(false);
+        let is_overdue = |last: &jiff::Timestamp| is_expected && time::between(*last, report.at) > SWEEP_OVERDUE;
+        if let Some(last) = self.store.summary.at.filter(is_overdue) {
             let age = time::age(last, report.at);
             report
                 .warnings

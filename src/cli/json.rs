@@ -6,6 +6,7 @@ use serde::Serialize;
 use super::{args::ClusterArgs, table};
 use crate::{
     model::{
+        command::Command,
         finding::{Kind, Rule, State},
         text, time,
     },
@@ -57,12 +58,17 @@ impl<'a> Sweep<'a> {
 impl<'a> Finding<'a> {
     fn new(report: &Report, item: &'a Item, cluster: &ClusterArgs) -> Self {
         let (finding, state) = (&item.finding, item.state());
-        let commands: Vec<_> = report.commands(item).iter().map(|command| cluster.aim(command)).collect();
+        let commands = report.commands(item);
         let mut message = finding.message.clone();
         message.extend(report.outlook(item).map(|outlook| format!(" {}.", outlook.trim_end_matches('.'))));
         if let Some(lead) = table::lead(item, &commands).filter(|_| matches!(state, State::Reported | State::Held)) {
-            message += &format!(" {lead} {}", commands.join(" (then) "));
+            let step = |command: &Command| match command.warning {
+                Some(warning) => format!("({warning}) {}", cluster.aim(command)),
+                None => cluster.aim(command),
+            };
+            message += &format!(" {lead} {}", Vec::from_iter(commands.iter().map(step)).join(" (then) "));
         }
+        let commands = commands.iter().map(|command| cluster.aim(command)).collect();
         Self {
             rule: finding.rule,
             kind: finding.subject.kind,

@@ -21,7 +21,7 @@ mod webhook;
 
 use std::process::ExitCode;
 
-use self::args::{Cli, Command};
+use self::args::{Cli, Command, Output};
 use crate::{azure, cluster, model::text, reaper, tls};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,12 +77,12 @@ impl From<tls::Error> for Stop {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { command, log_format } = args::parse();
+    let Cli { mut command, log_format } = args::parse();
     logging::start(log_format, !matches!(command, Command::Reap(_) | Command::Webhook(_)));
     // Fails only if one is installed already.
     rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
 
-    let wants_json = command.wants_json();
+    let wants_json = command.sweep_args().is_some_and(|sweep| sweep.output == Output::Json);
     let exit = run(command).unwrap_or_else(|Stop { exit, message }| {
         if wants_json {
             page::print(&json::failure(&message));

@@ -85,8 +85,15 @@ impl Page {
         textwrap::wrap(text, options).into_iter().map(Into::into).collect()
     }
 
+    /// A shell comment, so that it can be pasted together with the commands around it.
+    pub fn comment(&mut self, indent: usize, style: Style, text: &str) {
+        for line in self.wrap(&printable(text), indent + 2) {
+            self.say(indent, style, &format!("# {line}"));
+        }
+    }
+
     /// Never wrapped, and aimed at the cluster that this command was.
-    pub fn command(&mut self, indent: usize, command: &str) {
+    pub fn command(&mut self, indent: usize, command: &impl ToString) {
         self.text += &" ".repeat(indent);
         self.push(COMMAND, &printable(&self.cluster.aim(command)));
         self.text.push('\n');

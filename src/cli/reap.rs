@@ -20,9 +20,15 @@ use crate::{
     reaper::{Reaper, policy::Policy, report::Report},
 };
 
-pub async fn run(args: ReapArgs) -> Result<Exit, Stop> {
-    let cluster = args.sweep.cluster.connect().await?;
-    let reaper = args.sweep.reaper(cluster.clone(), args.sweep.azure.connect(Role::Reaper).await?, Policy::default());
+pub async fn run(mut args: ReapArgs) -> Result<Exit, Stop> {
+    // Run by hand, it has to share the installed reaper's Lease and obey its pause.
+    let cluster = match args.sweep.cluster.given_namespace {
+        Some(_) => args.sweep.cluster.connect().await?,
+        None => args.sweep.cluster.connect_to_installation().await?,
+    };
+    let mut reaper =
+        args.sweep.reaper(cluster.clone(), args.sweep.azure.connect(Role::Reaper).await?, Policy::default());
+    reaper.is_unattended |= args.watch;
     let stopping = setup::stop_signal()?;
     if args.watch {
         return watch(&args, &reaper, cluster, stopping).await;

@@ -16,7 +16,8 @@ use super::{
 use crate::{
     azure::{self, Allowance, Arm, Cloud, CloudName, Identity, Role},
     cluster::{self, Kubernetes},
-    reaper::{Reaper, policy::Policy, settings::Given},
+    model::time::secs,
+    reaper::{Reaper, ledger, policy::Policy, settings::Given},
 };
 
 impl ClusterArgs {
@@ -24,8 +25,25 @@ impl ClusterArgs {
         cluster::connect(self.kubeconfig.as_deref(), self.context.as_deref()).await
     }
 
+    pub fn namespace(&self) -> &str {
+        self.given_namespace.as_ref().or(self.found_namespace.as_ref()).map_or("nodeclaim-guard", String::as_str)
+    }
+
     pub async fn connect(&self) -> Result<Arc<Kubernetes>, cluster::ConnectError> {
-        Ok(Arc::new(Kubernetes::new(self.client().await?, &self.namespace)))
+        Ok(Arc::new(Kubernetes::new(self.client().await?, self.namespace())))
+    }
+
+    /// Connects, and uses the namespace of the installation unless one was given.
+    pub async fn connect_to_installation(&mut self) -> Result<Arc<Kubernetes>, cluster::ConnectError> {
+        let cluster = self.connect().await?;
+        let search = tokio::time::timeout(secs(15), cluster.find_installation(ledger::NAME));
+        self.found_namespace = search.await.ok().flatten();
+        Ok(Arc::new(cluster.in_namespace(self.namespace())))
+    }
+
+    /// The namespace of the installation, if `--namespace` names another.
+    pub fn installed_elsewhere(&self) -> Option<&str> {
+        self.found_namespace.as_deref().filter(|found| *found != self.namespace())
     }
 }
 
@@ -94,8 +112,11 @@ impl SweepArgs {
             given: self.azure.given(),
             policy: self.policy(base),
             allowance: Allowance { role: Role::Reaper, share: self.azure.azure_share },
-            namespace: self.cluster.namespace.clone(),
+            namespace: self.cluster.namespace().to_owned(),
             holder: holder(),
+            is_unattended: ["POD_NAMESPACE", "KUBERNETES_SERVICE_HOST"]
+                .into_iter()
+                .any(|name| values::variable(name).is_some()),
         }
     }
 }

@@ -19,6 +19,7 @@ use super::{
 use crate::{
     azure::access::Lock,
     model::{
+        command::Command,
         finding::{Kind, Rule, State, Waste, release_command},
         text::{self, count},
         time,
@@ -35,12 +36,14 @@ const SCREEN: usize = 22;
 const FEWEST_ROWS: usize = 3;
 const MOST_GROUPS: usize = 12;
 
-pub async fn run(args: StatusArgs) -> Result<Exit, Stop> {
+pub async fn run(mut args: StatusArgs) -> Result<Exit, Stop> {
     if args.history {
-        return history::run(&args).await;
+        return history::run(&mut args).await;
     }
-    let mut access = Access::open(&args.sweep).await?;
+    let mut access = Access::open(&mut args.sweep).await?;
     let Inquiry { survey, mut report } = access.inquire().await?;
+    let unknown_pools = unknown_pools(&args.pool, &survey.cluster, &report);
+    report.warnings.extend(unknown_pools);
     let in_pool = |pool: &Option<String>| {
         args.pool.is_empty() || pool.as_ref().is_some_and(|pool| args.pool.contains(&pool.to_lowercase()))
     };
@@ -64,6 +67,24 @@ pub async fn run(args: StatusArgs) -> Result<Exit, Stop> {
         Output::Table => render(&args, &report, &survey.cluster, &access.locks(&report).await),
     });
     Ok(reap::exit(&report))
+}
+
+/// A note for each `--pool` that names no NodePool, since an empty answer about it would look like good news.
+fn unknown_pools(given: &[String], cluster: &Snapshot, report: &Report) -> Vec<String> {
+    let Ok(pools) = &cluster.pools else { return Vec::new() };
+    let of_claims = cluster.claims().map(|claim| &claim.meta.pool);
+    let in_use = of_claims.chain(report.items.iter().map(|item| &item.finding.subject.pool)).flatten();
+    let known: BTreeSet<_> =
+        pools.iter().map(|pool| &pool.name).chain(in_use).map(|name| name.to_lowercase()).collect();
+    let note = |name: &String| {
+        let near = known.iter().map(|pool| (strsim::damerau_levenshtein(name, pool), pool)).min();
+        match near.filter(|(edits, _)| *edits <= 2) {
+            Some((_, pool)) => format!("no NodePool is named {name}. Did you mean {pool}?"),
+            None if known.is_empty() => format!("no NodePool is named {name}, and the cluster has none"),
+            None => format!("no NodePool is named {name}. The cluster has: {}", text::some_of(&known, 8)),
+        }
+    };
+    given.iter().filter(|name| !known.contains(*name)).map(note).collect()
 }
 
 /// What the findings cost while they stand.
@@ -119,7 +140,7 @@ fn render(args: &StatusArgs, report: &Report, cluster: &Snapshot, locks: &[Lock]
         let command = cause(&mut page, report, group, groups.len(), is_filtered);
         command
             .into_iter()
-            .filter(|command| shown.insert(command.clone()))
+            .filter(|command| shown.insert(command.to_string()))
             .for_each(|command| page.command(6, &command));
     }
     if let Some(more) = groups.get(MOST_GROUPS..).filter(|more| !more.is_empty()) {
@@ -158,7 +179,7 @@ fn headline(page: &mut Page, report: &Report, is_filtered: bool) {
 }
 
 /// Says one cause, and returns what to type next about it.
-fn cause(page: &mut Page, report: &Report, group: &Group<'_>, groups: usize, is_filtered: bool) -> Option<String> {
+fn cause(page: &mut Page, report: &Report, group: &Group<'_>, groups: usize, is_filtered: bool) -> Option<Command> {
     let first = group.items.first()?;
     let subject = &first.finding.subject;
     if first.finding.rule == Rule::ScaleUpFrozen {
@@ -169,9 +190,9 @@ fn cause(page: &mut Page, report: &Report, group: &Group<'_>, groups: usize, is_
     }
     match &first.step {
         // The approval, like `--all`, would reach past a filter.
-        Step::Hold(Hold::Breaker(_)) if is_filtered => Some("nodeclaim-guard status".to_owned()),
+        Step::Hold(Hold::Breaker(_)) if is_filtered => Some(Command::nodeclaim_guard(&["status"])),
         Step::Hold(hold @ (Hold::Breaker(_) | Hold::Pause(_))) => hold.command(&report.namespace),
-        _ if causes::is_safe_to_release(first) && !is_filtered => Some("nodeclaim-guard release --all".to_owned()),
+        _ if causes::is_safe_to_release(first) && !is_filtered => Some(release_command("--all")),
         _ if causes::is_safe_to_release(first) && group.items.len() == 1 => Some(release_command(&subject.name)),
         _ if first.finding.rule == Rule::ScaleUpFrozen || groups <= MOST_GROUPS / 2 => {
             let name = if subject.kind == Kind::Claim {
@@ -179,7 +200,7 @@ fn cause(page: &mut Page, report: &Report, group: &Group<'_>, groups: usize, is_
             } else {
                 table::label(subject.kind, &subject.name)
             };
-            Some(format!("nodeclaim-guard explain {}", text::quote(&name)))
+            Some(Command::nodeclaim_guard(&["explain", &name]))
         }
         _ => None,
     }
@@ -258,7 +279,7 @@ fn next(item: &Item, report: &Report) -> String {
     match (&item.step, item.due_at.filter(|due_at| *due_at > report.at)) {
         (Step::Report, _) => "up to you".to_owned(),
         (Step::Exempt(_) | Step::Hold(_), _) => if item.state() == State::Held { "held" } else { "kept" }.to_owned(),
-        (Step::Retry { at, .. }, _) => format!("retry in {}", wait(*at)),
+        (Step::Retry { at, .. }, _) if report.has_reaper => format!("retry in {}", wait(*at)),
         (Step::WaitForRoom, _) => "waits for the ledger".to_owned(),
         (_, Some(due_at)) if !report.has_reaper || !report.policy.enforces(rule) => {
             format!("would {verb} in {}", wait(due_at))

@@ -2,10 +2,12 @@
 
 use anstyle::Style;
 
-use super::page::{FAINT, GOOD, PLAIN, Page, WARN};
+use super::page::{BAD, FAINT, GOOD, PLAIN, Page, WARN};
 use crate::{
     model::{
+        command::Command,
         finding::{Kind, Rule, State},
+        reason::ReasonCode,
         text::count,
         time,
     },
@@ -44,22 +46,29 @@ pub fn details(page: &mut Page, indent: usize, report: &Report, item: &Item, wit
 }
 
 /// What typing its commands means.
-pub fn lead(item: &Item, commands: &[String]) -> Option<&'static str> {
+pub fn lead(item: &Item, commands: &[Command]) -> Option<&'static str> {
     Some(match (&item.step, item.finding.rule, commands.len()) {
         (.., 0) => return None,
         (Step::Hold(Hold::Breaker(_)), ..) => {
             "To approve ALL that the breaker holds, once, after reading `status --details`:"
         }
         (Step::Hold(Hold::Pause(_)), ..) => "To resume all actions:",
+        _ if item.finding.exemption_code == Some(ReasonCode::DataDiskWouldBeDeleted) => {
+            "To keep the data disk, so that the VM can be deleted:"
+        }
+        (_, Rule::BlockedDrain, _) if commands.iter().all(|command| !command.is_destructive) => "To start with:",
         (_, Rule::BlockedDrain, _) => "To end it now, if Karpenter won't and that work may be interrupted:",
         (.., 1) => "To end it now:",
         _ => "To end it now, in this order, until it has ended:",
     })
 }
 
-pub fn commands(page: &mut Page, indent: usize, item: &Item, commands: &[String]) {
+pub fn commands(page: &mut Page, indent: usize, item: &Item, commands: &[Command]) {
     lead(item, commands).iter().for_each(|lead| page.say(indent, PLAIN, lead));
-    commands.iter().for_each(|command| page.command(indent + 2, command));
+    for command in commands {
+        command.warning.iter().for_each(|warning| page.comment(indent + 2, BAD, warning));
+        page.command(indent + 2, command);
+    }
 }
 
 /// The result of `reap`.

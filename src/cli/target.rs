@@ -11,7 +11,7 @@ use crate::{
         text,
     },
     reaper::{
-        evidence::{Kin, World},
+        evidence::{Kin, Snapshot, World},
         survey::Survey,
     },
 };
@@ -63,9 +63,23 @@ impl Target {
             .find_map(|kind| world.kin(kind, &self.name).ok().flatten())
             .or(self.as_resource().filter(is_referred_to))?;
         if let Some(claim) = world.cluster.claims_of(&kin).first() {
-            kin.extend(Kin::of_claim(claim));
+            kin.extend(world.kin_of_claim_and_machine(claim));
         }
         Some(kin)
+    }
+
+    pub fn refuse_other_provisioners(&self, cluster: &Snapshot) -> Result<(), String> {
+        let name = &self.name;
+        if let Some(class) = cluster.other_provisioners_claim(name).and_then(|claim| claim.other_provisioner.as_ref()) {
+            return Err(format!(
+                "NodeClaim {name} belongs to another provisioner (its nodeClassRef is {class}), so Karpenter and \
+                 nodeclaim-guard both leave it alone"
+            ));
+        }
+        match cluster.node(name).filter(|node| cluster.is_other_provisioners(node)) {
+            Some(_) => Err(format!("Node {name} belongs to another provisioner, so nodeclaim-guard leaves it alone")),
+            None => Ok(()),
+        }
     }
 
     /// Its kin if it were a VM, NIC or disk.

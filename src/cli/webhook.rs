@@ -27,7 +27,7 @@ pub async fn run(args: WebhookArgs) -> Result<Exit, Stop> {
     let is_needed = given.whole_scope().is_none() || args.tls.tls_secret.is_some();
     let client = if is_needed { Some(client?) } else { client.ok() };
     let certificates = Certificates::start(certificate_source(&args, client.clone())?)?;
-    let cluster = client.map(|client| Arc::new(Kubernetes::new(client, &args.cluster.namespace)));
+    let cluster = client.map(|client| Arc::new(Kubernetes::new(client, args.cluster.namespace())));
 
     let azure = args.azure.connect(Role::Gate).await?;
     let policy =
@@ -79,7 +79,7 @@ fn certificate_source(args: &WebhookArgs, client: Option<kube::Client>) -> Resul
     let managed = || {
         Some(tls::Source::Managed(tls::Managed {
             client: client?,
-            namespace: args.cluster.namespace.clone(),
+            namespace: args.cluster.namespace().to_owned(),
             secret: tls.tls_secret.clone()?,
             webhook_configuration: tls.webhook_configuration.clone()?,
             names: tls.tls_dns_name.clone(),

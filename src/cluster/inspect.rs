@@ -46,6 +46,7 @@ impl std::fmt::Display for Right {
 pub struct Workload {
     /// As kubectl names it: `cronjob/nodeclaim-guard-reaper`.
     pub name: String,
+    pub namespace: String,
     pub service_account: String,
     pub args: Vec<String>,
     /// Suspended, or scaled to zero.
@@ -85,6 +86,7 @@ impl Workload {
         let service_account = pod.service_account_name.clone().unwrap_or_else(|| "default".to_owned());
         Some(Self {
             name: format!("{kind}/{}", metadata.name?),
+            namespace: metadata.namespace?,
             service_account,
             args,
             is_stopped,
@@ -170,9 +172,15 @@ impl Kubernetes {
         }
     }
 
+    /// Those in our namespace.
     pub async fn workloads(&self) -> Result<Vec<Workload>, Failure> {
+        self.workloads_in(Some(&self.namespace)).await
+    }
+
+    pub(super) async fn workloads_in(&self, namespace: Option<&str>) -> Result<Vec<Workload>, Failure> {
         let ours = |group: &str, resource: &str| {
-            Path::new(group).namespace(&self.namespace).join(resource).with("labelSelector", LABEL)
+            let scope = namespace.into_iter().fold(Path::new(group), Path::namespace);
+            scope.join(resource).with("labelSelector", LABEL)
         };
         let deployment = |Deployment { metadata, spec, .. }| {
             let spec = spec?;

@@ -58,10 +58,15 @@ impl Kubernetes {
         }
     }
 
+    /// The same connection, for the ledger and the Leases of another namespace.
+    pub fn in_namespace(&self, namespace: &str) -> Self {
+        Self::new(self.api.client.clone(), namespace)
+    }
+
     /// The subscriptions and groups that the Nodes lie in, without keeping the Nodes.
     pub async fn node_scopes(&self) -> Result<BTreeSet<Scope>, Failure> {
         // The gate would keep the memory of a usual page for as long as it runs.
-        self.api.list(&nodes().in_pages_of(16), |node| wire::node(node).provider_id?.scope).await
+        self.api.list(&nodes().in_pages_of(16), |node| wire::node(node).scope().cloned()).await
     }
 
     pub(super) async fn served(&self) -> Result<Served, Failure> {

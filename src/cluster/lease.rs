@@ -26,8 +26,10 @@ pub struct LeaseRecord {
 }
 
 impl LeaseRecord {
+    /// A holder stamps the Lease by the API server's clock, so no live holder wrote a time that is far ahead.
     pub fn holder_at(&self, now: Timestamp) -> Option<&str> {
-        self.holder.as_deref().filter(|_| now < time::after(self.renewed, secs(self.seconds.into())))
+        let is_current = now < time::after(self.renewed, secs(self.seconds.into()));
+        self.holder.as_deref().filter(|_| is_current && !time::is_far_ahead(self.renewed, now))
     }
 }
 

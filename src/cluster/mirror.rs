@@ -91,7 +91,7 @@ impl Mirrored for Claim {
     }
 
     fn leaves_behind(&self) -> Option<Name> {
-        self.vm_name()
+        self.vm_name().filter(|_| self.other_provisioner.is_none())
     }
 }
 

@@ -3,6 +3,7 @@
 mod api;
 mod connect;
 pub mod inspect;
+mod installation;
 mod kubernetes;
 pub mod lease;
 mod mirror;

@@ -9,12 +9,13 @@ use crate::model::{
     cluster::{Claim, Meta, Node, Pool, Volumes},
     finding::Kind,
     id::{MachineId, ProviderId},
-    text,
+    naming, text,
     wire::optional_fields,
     workload::{Attachment, Budget, Pod, Requirement},
 };
 
 const DISRUPTED: &str = "karpenter.sh/disrupted";
+const HOSTED_VM: &str = "kubernetes.azure.com/hostedvm";
 
 /// Any object, with the parts of its spec and status that we read.
 #[derive(Deserialize)]
@@ -48,6 +49,7 @@ enum Word {
     Initialized,
     Drained,
     VolumesDetached,
+    InstanceTerminating,
     Ready,
     AwaitingReconciliation,
     TerminationGracePeriodElapsed,
@@ -59,7 +61,10 @@ enum Word {
 }
 
 optional_fields! {
-    KnownLabels { #[serde(rename = "karpenter.sh/nodepool")] pool: String }
+    KnownLabels {
+        #[serde(rename = "karpenter.sh/nodepool")] pool: String,
+        #[serde(rename = "kubernetes.azure.com/hostedvm")] hosted_vm: IgnoredAny,
+    }
     Annotations {
         #[serde(rename = "nodeclaim-guard/override")] overridden: String,
         #[serde(rename = "nodeclaim-guard/keep")] keep: String,
@@ -68,9 +73,11 @@ optional_fields! {
         #[serde(rename = "karpenter.sh/do-not-disrupt")] do_not_disrupt: String,
         #[serde(rename = "kubernetes.io/config.mirror")] mirror: IgnoredAny,
     }
-    OwnerReference { kind: Word }
+    OwnerReference { kind: Word, name: String }
     // `v1beta1` allows any text as a condition's time.
     Condition { r#type: Word, status: Word, last_transition_time: String, reason: Word, message: String }
+    ClaimSpec { node_class_ref: NodeClassRef }
+    NodeClassRef { group: String, api_version: String, kind: String }
     ClaimStatus { #[serde(rename = "providerID")] provider_id: String, node_name: String, conditions: Vec<Condition> }
     NodeSpec { #[serde(rename = "providerID")] provider_id: String, unschedulable: bool, taints: Vec<Taint> }
     Taint { key: String }
@@ -92,7 +99,7 @@ optional_fields! {
     LeaseSpec { holder_identity: String, renew_time: Timestamp, lease_duration_seconds: u32 }
 }
 
-pub type ClaimObject = Object<IgnoredAny, ClaimStatus>;
+pub type ClaimObject = Object<ClaimSpec, ClaimStatus>;
 pub type NodeObject = Object<NodeSpec, NodeStatus>;
 pub type LeaseObject = Object<LeaseSpec>;
 
@@ -109,8 +116,8 @@ fn last_segment(id: &str) -> &str {
 }
 
 impl Metadata<KnownLabels> {
-    fn is_owned_by(&self, kind: Word) -> bool {
-        self.owner_references.iter().flatten().any(|owner| owner.kind == Some(kind))
+    fn owner(&self, kind: Word) -> Option<&OwnerReference> {
+        self.owner_references.iter().flatten().find(|owner| owner.kind == Some(kind))
     }
 
     fn into_parts(self, kind: Kind) -> (Meta, Annotations) {
@@ -136,6 +143,16 @@ pub fn meta(object: Object, kind: Kind) -> Meta {
     object.metadata.into_parts(kind).0
 }
 
+impl NodeClassRef {
+    /// `v1` has `group`, and `v1beta1` has `apiVersion`. A `v1beta1` reference may have nothing but a name.
+    fn unless_karpenters(self) -> Option<String> {
+        let group = given(self.group).or(given(self.api_version)).unwrap_or_default();
+        let (group, kind) = (group.split('/').next().unwrap_or_default(), self.kind.unwrap_or_default());
+        let is_karpenters = matches!(group, "" | "karpenter.azure.com") && matches!(&*kind, "" | "AKSNodeClass");
+        (!is_karpenters).then(|| text::excerpt(format!("{kind}.{group}").trim_matches('.')))
+    }
+}
+
 pub fn claim(object: ClaimObject) -> Claim {
     let (meta, annotations) = object.metadata.into_parts(Kind::Claim);
     let status = object.status.unwrap_or_default();
@@ -148,6 +165,8 @@ pub fn claim(object: ClaimObject) -> Claim {
         .filter(|launched| launched.status != Some(Word::True) && launched.reason != Some(Word::AwaitingReconciliation))
         .and_then(|launched| given(launched.message.clone()));
     Claim {
+        other_provisioner: object.spec.and_then(|spec| spec.node_class_ref?.unless_karpenters()),
+        has_conditions: status.conditions.as_ref().is_some_and(|conditions| !conditions.is_empty()),
         provider_id: status.provider_id.as_deref().and_then(ProviderId::parse),
         machine: annotations.machine.as_deref().map(str::trim).and_then(MachineId::parse),
         machine_annotation: annotations.machine,
@@ -156,6 +175,7 @@ pub fn claim(object: ClaimObject) -> Claim {
         registered: since(Word::Registered),
         initialized: since(Word::Initialized),
         drained: since(Word::Drained),
+        terminating: since(Word::InstanceTerminating),
         volumes: match condition(Word::VolumesDetached) {
             None => Volumes::Unsaid,
             Some(said) if said.status == Some(Word::True) => Volumes::Detached,
@@ -169,22 +189,30 @@ pub fn claim(object: ClaimObject) -> Claim {
 }
 
 pub fn node(object: NodeObject) -> Node {
-    let has_claim = object.metadata.is_owned_by(Word::NodeClaim);
+    let owner = object.metadata.owner(Word::NodeClaim).and_then(|owner| owner.name.clone());
+    let has_hosted_label = object.metadata.labels.as_ref().is_some_and(|labels| labels.hosted_vm.is_some());
     let (meta, _) = object.metadata.into_parts(Kind::Node);
     let (spec, status) = (object.spec.unwrap_or_default(), object.status.unwrap_or_default());
     // `v1beta1` has the second name.
     let disrupted = |taint: &Taint| is(&taint.key, DISRUPTED) || is(&taint.key, "karpenter.sh/disruption");
     let volumes = status.volumes_attached.into_iter().flatten().map(|volume| volume.name.unwrap_or_default());
+    let provider_id = spec.provider_id.as_deref().and_then(ProviderId::parse);
     Node {
-        provider_id: spec.provider_id.as_deref().and_then(ProviderId::parse),
+        vm_by_name: match provider_id {
+            None => naming::vm_of_node_name(&meta.name, meta.pool.as_deref(), owner.as_deref()),
+            Some(_) => None,
+        },
+        provider_id,
+        is_hosted: has_hosted_label || spec.taints.iter().flatten().any(|taint| is(&taint.key, HOSTED_VM)),
         ready: status
             .conditions
             .iter()
             .flatten()
             .any(|condition| condition.r#type == Some(Word::Ready) && condition.status == Some(Word::True)),
         fenced: spec.unschedulable == Some(true) || spec.taints.iter().flatten().any(disrupted),
-        made_by_karpenter: has_claim || meta.pool.is_some() || meta.has_karpenter_finalizer(),
+        made_by_karpenter: owner.is_some() || meta.pool.is_some() || meta.has_karpenter_finalizer(),
         volumes: volumes.map(|volume| text::excerpt(last_segment(&volume))).collect(),
+        owner,
         meta,
     }
 }
@@ -221,10 +249,12 @@ pub fn pod(Object { metadata, spec, status }: Object<PodSpec, PodStatus, BTreeMa
         is_left_by_karpenter: is_finished
             || is_static
             || tolerations.iter().flatten().any(Toleration::covers_disruption),
+        is_finished,
         ends: metadata.deletion_timestamp,
         persistent_volumes: volumes.iter().flatten().filter(|volume| !is_finished && is_persistent(volume)).count(),
         // It may be a duration. We take no chance on when that ends.
-        do_not_disrupt: annotations.do_not_disrupt.is_some_and(|value| !value.trim().eq_ignore_ascii_case("false")),
+        do_not_disrupt: !is_finished
+            && annotations.do_not_disrupt.is_some_and(|value| !value.trim().eq_ignore_ascii_case("false")),
     }
 }
 

@@ -1,6 +1,14 @@
 //! Azure's answers, shared among reviews, so that retrying can neither spend the budget nor change the verdict.
 
-use std::{hash::Hash, num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{
+    hash::Hash,
+    num::NonZeroUsize,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use futures::{
     FutureExt,
@@ -15,6 +23,7 @@ use crate::{
     azure::Azure,
     model::{
         azure::{Machine, Vm},
+        calls::Operation,
         cluster::Meta,
         failure::{Cause, Failure},
         id::{MachineId, Name, Scope},
@@ -31,8 +40,14 @@ const ASKERS: usize = 4;
 
 type Lookup<T> = Shared<BoxFuture<'static, (Instant, Arc<Presence<T>>)>>;
 
+/// A request to Azure, which sets the flag if it has to wait for our own rate limit first.
+trait Ask<T>: FnOnce(Arc<AtomicBool>) -> BoxFuture<'static, Presence<T>> {}
+
+impl<T, F: FnOnce(Arc<AtomicBool>) -> BoxFuture<'static, Presence<T>>> Ask<T> for F {}
+
 struct Entry<T> {
     lookup: Lookup<T>,
+    was_delayed: Arc<AtomicBool>,
     /// By our clock.
     asked_at: Timestamp,
     /// The objects that are known to have existed when it was asked, however coarse their timestamps are.
@@ -42,7 +57,9 @@ struct Entry<T> {
 impl<T> Entry<T> {
     fn serves(&self, object: &Meta) -> bool {
         let answer = self.lookup.peek();
-        if answer.is_some_and(|(answered, _)| answered.elapsed() >= STANDS_FOR) {
+        // Nothing was sent for a read that we refused ourselves, so the next review may try again.
+        let is_paced = |presence: &Presence<T>| matches!(presence, Presence::Unknown(why) if why.cause == Cause::Paced);
+        if answer.is_some_and(|(answered, presence)| answered.elapsed() >= STANDS_FOR || is_paced(presence)) {
             return false;
         }
         // A proof has Azure's time on it, so our clock can't make an old one pass for a new object of the same name.
@@ -61,29 +78,30 @@ impl<K: Hash + Eq + Clone, T: Send + Sync + 'static> Cache<K, T> {
         Self(Mutex::new(LruCache::sparse(CAPACITY)))
     }
 
-    fn join(&self, key: &K, object: &Meta, ask: impl FnOnce() -> BoxFuture<'static, Presence<T>>) -> Lookup<T> {
+    fn join(&self, key: &K, object: &Meta, ask: impl Ask<T>) -> (Lookup<T>, Arc<AtomicBool>) {
         let mut entries = self.0.lock();
         if let Some(entry) = entries.get(key).filter(|entry| entry.serves(object)) {
-            return entry.lookup.clone();
+            return (entry.lookup.clone(), entry.was_delayed.clone());
         }
-        let lookup = ask().map(|presence| (Instant::now(), Arc::new(presence))).boxed().shared();
+        let was_delayed = Arc::<AtomicBool>::default();
+        let lookup = ask(was_delayed.clone()).map(|presence| (Instant::now(), Arc::new(presence))).boxed().shared();
         // It outlives a review that runs out of time, so that the retry finds the answer.
         tokio::spawn(lookup.clone());
         let earlier = entries.pop(key).into_iter().flat_map(|entry| entry.askers).filter(|uid| *uid != object.uid);
         let askers = std::iter::once(object.uid.clone()).chain(earlier).take(ASKERS).collect();
-        entries.put(key.clone(), Entry { lookup: lookup.clone(), asked_at: Timestamp::now(), askers });
-        lookup
+        let entry =
+            Entry { lookup: lookup.clone(), was_delayed: was_delayed.clone(), asked_at: Timestamp::now(), askers };
+        entries.put(key.clone(), entry);
+        (lookup, was_delayed)
     }
 
-    async fn answer(
-        &self,
-        key: &K,
-        object: &Meta,
-        deadline: Instant,
-        ask: impl FnOnce() -> BoxFuture<'static, Presence<T>>,
-    ) -> Arc<Presence<T>> {
-        let Ok((_, presence)) = timeout_at(deadline, self.join(key, object, ask)).await else {
-            return Arc::new(Presence::Unknown(Failure::new(Cause::Timeout, "Azure timed out: no answer in time", "")));
+    async fn answer(&self, key: &K, object: &Meta, deadline: Instant, ask: impl Ask<T>) -> Arc<Presence<T>> {
+        let (lookup, was_delayed) = self.join(key, object, ask);
+        let Ok((_, presence)) = timeout_at(deadline, lookup).await else {
+            return Arc::new(Presence::Unknown(match was_delayed.load(Ordering::Relaxed) {
+                true => Failure::new(Cause::Paced, "the read had to wait for our share of Azure's rate limit", ""),
+                false => Failure::new(Cause::Timeout, "Azure timed out: no answer in time", ""),
+            }));
         };
         // Our own refusals cost no budget, so enough of them could push out an answer that still stands.
         if matches!(&*presence, Presence::Unknown(why) if matches!(why.cause, Cause::Paced | Cause::Throttled)) {
@@ -91,6 +109,10 @@ impl<K: Hash + Eq + Clone, T: Send + Sync + 'static> Cache<K, T> {
         }
         presence
     }
+}
+
+fn would_wait(azure: &dyn Azure, read: Operation) -> bool {
+    azure.may(read).is_err_and(|failure| failure.cause == Cause::Paced)
 }
 
 pub struct Lookups {
@@ -105,17 +127,25 @@ impl Lookups {
     }
 
     pub async fn vm(&self, scope: &Scope, name: &Name, object: &Meta, deadline: Instant) -> Arc<Presence<Vm>> {
-        let ask = || {
+        let ask = |was_delayed: Arc<AtomicBool>| {
             let (azure, scope, name) = (self.azure.clone(), scope.clone(), name.clone());
-            async move { azure.vm(&scope, &name).await }.boxed()
+            async move {
+                was_delayed.store(would_wait(&*azure, Operation::GetVm), Ordering::Relaxed);
+                azure.vm(&scope, &name).await
+            }
+            .boxed()
         };
         self.vms.answer(name, object, deadline, ask).await
     }
 
     pub async fn machine(&self, id: &MachineId, object: &Meta, deadline: Instant) -> Arc<Presence<Machine>> {
-        let ask = || {
+        let ask = |was_delayed: Arc<AtomicBool>| {
             let (azure, id) = (self.azure.clone(), id.clone());
-            async move { azure.machine(&id).await }.boxed()
+            async move {
+                was_delayed.store(would_wait(&*azure, Operation::GetMachine), Ordering::Relaxed);
+                azure.machine(&id).await
+            }
+            .boxed()
         };
         self.machines.answer(id, object, deadline, ask).await
     }
@@ -131,7 +161,7 @@ mod tests {
         let object = serde_json::from_str(r#"{"metadata": {"name": "a"}}"#).unwrap();
         let (cache, object) = (Cache::<usize, ()>::new(), wire::meta(object, Kind::Claim));
         let ask = async |key, presence: Presence<()>| {
-            cache.answer(&key, &object, Instant::now() + STANDS_FOR, || async { presence }.boxed()).await
+            cache.answer(&key, &object, Instant::now() + STANDS_FOR, |_| async { presence }.boxed()).await
         };
         let refusal = || Presence::Unknown(Failure::new(Cause::Paced, "", ""));
         ask(0, Presence::Exists(Ok(()))).await;
@@ -139,5 +169,19 @@ mod tests {
             ask(key, refusal()).await;
         }
         assert!(matches!(*ask(0, refusal()).await, Presence::Exists(_)));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_deadline_that_passes_while_we_wait_for_our_own_rate_limit_is_not_blamed_on_azure() {
+        let object = serde_json::from_str(r#"{"metadata": {"name": "a"}}"#).unwrap();
+        let (cache, object) = (Cache::<bool, ()>::new(), wire::meta(object, Kind::Node));
+        for (waits, cause) in [(true, Cause::Paced), (false, Cause::Timeout)] {
+            let ask = |was_delayed: Arc<AtomicBool>| {
+                was_delayed.store(waits, Ordering::Relaxed);
+                std::future::pending().boxed()
+            };
+            let answer = cache.answer(&waits, &object, Instant::now() + secs(1), ask).await;
+            assert!(matches!(&*answer, Presence::Unknown(why) if why.cause == cause));
+        }
     }
 }

@@ -43,7 +43,7 @@ impl Metrics {
         for kind in [Kind::Claim, Kind::Node] {
             for reason in Reason::ALL.iter().copied() {
                 let decisions = match reason {
-                    Reason::Unknown => Decision::ALL,
+                    Reason::Unknown | Reason::Settling | Reason::Paced => Decision::ALL,
                     Reason::VmExists | Reason::Identity => &[Decision::Deny, Decision::WouldDeny],
                     _ => &[Decision::Allow],
                 };

@@ -5,7 +5,8 @@ use std::{sync::Arc, time::Duration};
 use crate::model::{
     azure::{Machine, Vm},
     cluster::{Claim, Meta, Node},
-    failure::Failure,
+    command::Command,
+    failure::{Cause, Failure},
     id::{MachineId, Name, ProviderId, Scope},
     keys,
     presence::{Doubt, Presence},
@@ -25,6 +26,11 @@ words! {
         VmGone = "vm_gone",
         VmExists = "vm_exists",
         Unknown = "unknown",
+        /// Azure says 404, but the VM is so new that it may be yet to appear.
+        Settling = "settling",
+        /// Our own share of Azure's rate limit is spent, so Azure was not asked.
+        Paced = "paced",
+        OtherProvisioner = "other_provisioner",
         Identity = "identity",
         Override = "override",
     }
@@ -62,6 +68,10 @@ impl Change {
             Self::Claim(claims) => claims.first(),
             Self::Node(_) => None,
         }
+    }
+
+    fn is_of_ready_node(&self) -> bool {
+        matches!(self, Self::Node(nodes) if nodes[0].ready)
     }
 
     /// The part of a launched claim's identity that the update changes.
@@ -111,6 +121,9 @@ pub fn decide<'a>(change: &'a Change, evidence: &Evidence<'a>, policy: &Policy) 
     if !is_release && changed_identity.is_none() {
         return allow(Reason::Unrelated, None);
     }
+    if change.stored_claim().is_some_and(|claim| claim.other_provisioner.is_some()) {
+        return allow(Reason::OtherProvisioner, None);
+    }
     if let Some(reason) = &new.overridden {
         return allow(
             Reason::Override,
@@ -127,10 +140,17 @@ pub fn decide<'a>(change: &'a Change, evidence: &Evidence<'a>, policy: &Policy) 
     // One held claim with no providerID stops all of Karpenter's provisioning.
     let Some(provider_id) = old_id.or(new_id) else { return allow(Reason::Unlaunched, None) };
 
-    let unknown = |vm: &Name, why: &dyn std::fmt::Display| {
-        let allowed = change.stored_claim().is_none() || policy.on_unknown == OnUnknown::Allow;
+    let unconfirmed = |reason: Reason, vm: &Name, why: &dyn std::fmt::Display| {
+        let allowed = match (reason, change.stored_claim()) {
+            // A script that removes many finalizers at once spends our share, and must not get through by that.
+            (Reason::Paced, claim) => claim.is_none() && !change.is_of_ready_node(),
+            (_, claim) => claim.is_none() || policy.on_unknown == OnUnknown::Allow,
+        };
         let message = format!("cannot confirm that VM {vm} is gone: {}.", why.to_string().trim_end_matches('.'));
-        Step::Done(Verdict { allowed, reason: Reason::Unknown, message: Some(message) })
+        Step::Done(Verdict { allowed, reason, message: Some(message) })
+    };
+    let unknown = |vm: &Name, failure: &Failure| {
+        unconfirmed(if failure.cause == Cause::Paced { Reason::Paced } else { Reason::Unknown }, vm, failure)
     };
     let (scope, vm) = match (&provider_id.vm, &evidence.scope) {
         (Some(vm), Err(failure)) => return unknown(vm, failure),
@@ -151,18 +171,26 @@ pub fn decide<'a>(change: &'a Change, evidence: &Evidence<'a>, policy: &Policy) 
         Some(Presence::Unknown(failure)) => return unknown(vm, failure),
         Some(Presence::Gone(proof)) => proof,
     };
-    match change.stored_claim().and_then(|claim| proof.doubt(claim, policy.settle)) {
+    let Some(claim) = change.stored_claim() else { return allow(Reason::VmGone, None) };
+    let settling = |why: String| unconfirmed(Reason::Settling, vm, &format!("Azure said {proof}, but {why}"));
+    match proof.doubt(claim, policy.settle) {
         None => allow(Reason::VmGone, None),
-        Some(Doubt::Settling { until }) => unknown(
-            vm,
-            &format!("Azure said {proof}, but a VM this new may be yet to appear, until {}", time::whole(until)),
-        ),
-        Some(Doubt::WhileCreating(id)) => match evidence.machine.as_deref() {
+        Some(Doubt::Settling { until }) => {
+            settling(format!("a VM this new may be yet to appear, until {}", time::whole(until)))
+        }
+        Some(Doubt::WhileCreating(None)) => {
+            unconfirmed(Reason::Unknown, vm, &format!("the annotation {} names no Machine", keys::MACHINE))
+        }
+        Some(Doubt::WhileCreating(Some(id))) => match evidence.machine.as_deref() {
             None => Step::AskMachine(id),
             Some(Presence::Exists(Ok(machine))) if machine.is_being_created() => {
-                unknown(vm, &format!("Azure said {proof}, but its Machine {} is still being created", id.name))
+                settling(format!("its Machine {} is still being created", id.name))
             }
             Some(Presence::Exists(Ok(_)) | Presence::Gone(_)) => allow(Reason::VmGone, None),
+            // A loop of failed allocations soon spends our few reads of Machines, and Karpenter has deleted this one.
+            Some(Presence::Unknown(failure)) if failure.cause == Cause::Paced && proof.follows_delete_of(claim) => {
+                allow(Reason::VmGone, None)
+            }
             Some(Presence::Exists(Err(failure)) | Presence::Unknown(failure)) => unknown(vm, failure),
         },
     }
@@ -170,14 +198,16 @@ pub fn decide<'a>(change: &'a Change, evidence: &Evidence<'a>, policy: &Policy) 
 
 /// What to do about a denial.
 pub fn advice(reason: Reason, object: &Meta) -> String {
-    let (name, kubectl) = (text::quote(&object.name), object.kubectl());
     let next = match reason {
         Reason::VmExists if object.is_deleting() => {
-            format!("The finalizer goes once the VM is gone. To see what holds it up: nodeclaim-guard explain {name}\n")
+            let explain = Command::nodeclaim_guard(&["explain", &object.name]);
+            format!("The finalizer goes once the VM is gone. To see what holds it up: {explain}\n")
         }
-        Reason::VmExists => format!("To drain the node and delete its VM: kubectl delete {kubectl}\n"),
+        Reason::VmExists => format!("To drain the node and delete its VM: {}\n", object.kubectl("delete")),
         Reason::Unknown => "Try again shortly. If this lasts: nodeclaim-guard doctor\n".to_owned(),
+        Reason::Settling | Reason::Paced => "Try again shortly.\n".to_owned(),
         _ => String::new(),
     };
-    format!("{next}To go ahead anyway: kubectl annotate --overwrite {kubectl} {}='<why>'", keys::OVERRIDE)
+    let annotate = Command::kubectl(&["annotate", "--overwrite", &object.kind.as_str().to_lowercase(), &object.name]);
+    format!("{next}To go ahead anyway: {annotate} {}='<why>'", keys::OVERRIDE)
 }

@@ -53,20 +53,31 @@ pub struct Vm {
     pub state: Provisioning,
     pub created: Option<Timestamp>,
     pub size: Option<String>,
-    /// In lower case. Like `error` and `bootstrapped`, only a direct GET is sure to have it.
+    /// Whether the answer had statuses. Only a direct GET has them, and so `power` and `error`.
+    pub has_statuses: bool,
+    /// In lower case.
     pub power: Option<String>,
     pub error: Option<String>,
+    /// Only a direct GET is sure to show extensions.
     pub bootstrapped: bool,
-    pub has_data_disks: bool,
-    /// Azure would delete a data disk together with the VM.
-    pub deletes_data_disks: bool,
-    pub nic: Option<Name>,
+    /// Karpenter adds this extension last, so it has seen the create through.
+    pub has_billing_extension: bool,
+    /// `None` if the answer had no storage profile.
+    pub data_disks: Option<Vec<DataDisk>>,
+    pub nics: Vec<Name>,
     pub os_disk: Option<Name>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DataDisk {
+    pub is_deleted_with_vm: bool,
+}
+
 impl Vm {
-    pub fn is_running(&self) -> bool {
-        matches!(self.power.as_deref(), Some("running" | "starting"))
+    /// A VM that Azure could not allocate has statuses, and no power state among them.
+    pub fn may_be_running(&self) -> bool {
+        let is_off = |power: &str| ["stopping", "stopped", "deallocating", "deallocated"].contains(&power);
+        !self.has_statuses || self.power.as_deref().is_some_and(|power| !is_off(power))
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -109,11 +120,27 @@ pub struct Machine {
     pub tags: Tags,
     pub state: Provisioning,
     pub created: Option<Timestamp>,
-    pub vm: Option<ResourceId>,
+    pub resource: MachineResource,
+    /// `kubernetes.nodeName`.
+    pub node_name: Option<String>,
     pub error: Option<String>,
 }
 
+/// What a Machine's `resourceId` says. No value of it shows that the Machine has no VM.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum MachineResource {
+    Vm(ResourceId),
+    NotGiven,
+    /// Such as an instance of a scale set.
+    Unrecognised,
+}
+
 impl Machine {
+    /// `None` means that its VM is unknown.
+    pub fn vm(&self) -> Option<&ResourceId> {
+        if let MachineResource::Vm(id) = &self.resource { Some(id) } else { None }
+    }
+
     /// Any state but the known ends counts, so that a new or missing one can't make a VM look gone.
     pub fn is_being_created(&self) -> bool {
         !["Succeeded", "Failed", "Canceled", "Deleting"].iter().any(|state| self.state.is(state))

@@ -3,9 +3,10 @@
 use jiff::Timestamp;
 
 use super::{
+    command::Command,
     finding::Kind,
-    id::{MachineId, Name, ProviderId},
-    keys, text,
+    id::{MachineId, Name, ProviderId, Scope},
+    keys,
 };
 
 /// What claims and Nodes have in common.
@@ -38,27 +39,31 @@ impl Meta {
         self.finalizers.iter().map(String::as_str).filter(|finalizer| *finalizer != keys::FINALIZER)
     }
 
-    /// How a printed kubectl command names it.
-    pub fn kubectl(&self) -> String {
-        format!("{} {}", self.kind.as_str().to_lowercase(), text::quote(&self.name))
+    /// `kubectl VERB KIND NAME`.
+    pub fn kubectl(&self, verb: &str) -> Command {
+        Command::kubectl(&[verb, &self.kind.as_str().to_lowercase(), &self.name])
     }
 
     /// Takes Karpenter's finalizer off past the gate, and leaves the VM alone.
-    pub fn override_command(&self, reason: &str) -> String {
+    pub fn override_command(&self, reason: &str) -> Command {
         let finalizers: Vec<_> = self.foreign_finalizers().collect();
         let patch =
             serde_json::json!({"metadata": {"annotations": {keys::OVERRIDE: reason}, "finalizers": finalizers}});
-        format!("kubectl patch {} --type=merge -p {}", self.kubectl(), text::quote(&patch.to_string()))
+        self.kubectl("patch").with(&["--type=merge", "-p", &patch.to_string()]).destructive()
     }
 
-    pub fn delete_command(&self) -> String {
-        format!("kubectl delete {} --wait=false", self.kubectl())
+    pub fn delete_command(&self) -> Command {
+        self.kubectl("delete").with(&["--wait=false"]).destructive()
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Claim {
     pub meta: Meta,
+    /// The group and kind of its `nodeClassRef`, if they are not Karpenter's. Karpenter ignores such a NodeClaim.
+    pub other_provisioner: Option<String>,
+    /// False after a restore from a backup, and until Karpenter first reconciles it.
+    pub has_conditions: bool,
     pub provider_id: Option<ProviderId>,
     /// The Machine annotation exactly as stored, and what it names.
     pub machine_annotation: Option<String>,
@@ -69,6 +74,8 @@ pub struct Claim {
     pub registered: Option<Timestamp>,
     pub initialized: Option<Timestamp>,
     pub drained: Option<Timestamp>,
+    /// `InstanceTerminating`, which Karpenter sets only after a delete that found the VM or Machine.
+    pub terminating: Option<Timestamp>,
     pub volumes: Volumes,
     /// Karpenter's words on why it has not launched.
     pub launch_error: Option<String>,
@@ -109,12 +116,30 @@ impl Claim {
 pub struct Node {
     pub meta: Meta,
     pub provider_id: Option<ProviderId>,
+    /// Where it has no providerID: its VM, if the Node's name shows that.
+    pub vm_by_name: Option<Name>,
+    /// The NodeClaim in its owner references.
+    pub owner: Option<String>,
+    /// A system Node of AKS Automatic, whose VM is in a subscription of Microsoft's.
+    pub is_hosted: bool,
     pub ready: bool,
     /// Cordoned, or tainted by Karpenter's disruption.
     pub fenced: bool,
     pub made_by_karpenter: bool,
     /// From `status.volumesAttached`.
     pub volumes: Vec<String>,
+}
+
+impl Node {
+    /// The name of its VM, if that is in `scope`.
+    pub fn vm_in(&self, scope: &Scope) -> Option<&Name> {
+        self.provider_id.as_ref().map_or(self.vm_by_name.as_ref(), |id| id.vm_in(scope))
+    }
+
+    /// The subscription and resource group that this Node shows to be the cluster's.
+    pub fn scope(&self) -> Option<&Scope> {
+        self.provider_id.as_ref().filter(|_| !self.is_hosted)?.scope.as_ref()
+    }
 }
 
 /// The annotations on a NodePool's own metadata.

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     cluster::Meta,
+    command::Command,
     ownership::Owned,
-    text,
+    reason::ReasonCode,
     time::{mins, secs},
     words,
 };
@@ -154,8 +155,8 @@ pub enum Action {
     DeleteResource(Owned),
 }
 
-pub fn release_command(name: &str) -> String {
-    format!("nodeclaim-guard release {}", text::quote(name))
+pub fn release_command(name: &str) -> Command {
+    Command::nodeclaim_guard(&["release", name]).destructive()
 }
 
 /// Why a finding of a rule that acts will not be acted on, however long it stands.
@@ -166,6 +167,24 @@ pub enum Exemption {
     Kept(String),
     /// Acting could destroy what is not ours to destroy.
     Unsafe(String),
+}
+
+/// An [`Exemption`], with what a person can do about it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Protection {
+    pub code: ReasonCode,
+    pub message: String,
+    pub commands: Vec<Command>,
+}
+
+impl Protection {
+    pub fn new(code: ReasonCode, message: impl Into<String>) -> Self {
+        Self { code, message: message.into(), commands: Vec::new() }
+    }
+
+    pub fn fixed_by(self, commands: impl IntoIterator<Item = Command>) -> Self {
+        Self { commands: commands.into_iter().collect(), ..self }
+    }
 }
 
 /// What a finding costs while it stands.
@@ -187,9 +206,10 @@ pub struct Finding {
     /// What findings of this rule may have in common, such as one budget or one of Azure's errors.
     pub cause: Option<String>,
     /// What a person can type to end it, in order.
-    pub commands: Vec<String>,
+    pub commands: Vec<Command>,
     pub action: Option<Action>,
     pub exemption: Option<Exemption>,
+    pub exemption_code: Option<ReasonCode>,
     pub waste: Option<Waste>,
 }
 
@@ -205,6 +225,7 @@ impl Finding {
             commands: vec![],
             action: None,
             exemption: None,
+            exemption_code: None,
             waste: None,
         }
     }
@@ -217,7 +238,7 @@ impl Finding {
         Self { cause, ..self }
     }
 
-    pub fn ended_by(mut self, commands: impl IntoIterator<Item = String>) -> Self {
+    pub fn ended_by(mut self, commands: impl IntoIterator<Item = Command>) -> Self {
         self.commands.extend(commands);
         self
     }
@@ -231,8 +252,13 @@ impl Finding {
         Self { action: Some(action), ..self }.ended_by([by_hand])
     }
 
-    pub fn unless(self, exemption: Option<Exemption>) -> Self {
-        Self { exemption: self.exemption.or(exemption), ..self }
+    /// The first protection stands. Its commands replace the finding's, which would destroy what it protects.
+    pub fn unless(self, protection: Option<Protection>) -> Self {
+        let Some(Protection { code, message, commands }) = protection.filter(|_| self.exemption.is_none()) else {
+            return self;
+        };
+        let exemption = if code == ReasonCode::Kept { Exemption::Kept(message) } else { Exemption::Unsafe(message) };
+        Self { exemption: Some(exemption), exemption_code: Some(code), commands, ..self }
     }
 
     pub fn wasting(self, waste: Option<Waste>) -> Self {

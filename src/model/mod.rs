@@ -3,12 +3,15 @@
 pub mod azure;
 pub mod calls;
 pub mod cluster;
+pub mod command;
 pub mod failure;
 pub mod finding;
 pub mod id;
 pub mod keys;
+pub mod naming;
 pub mod ownership;
 pub mod presence;
+pub mod reason;
 pub mod text;
 pub mod time;
 pub mod wire;

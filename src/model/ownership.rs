@@ -2,56 +2,31 @@
 
 use super::{
     azure::{Disk, Machine, Nic, Tags, Vm},
+    command::Command,
     finding::Kind,
     id::{MachineId, Name, ResourceId, ResourceType, Scope},
-    keys, text,
+    keys,
+    naming::{self, MachineShape},
 };
-
-/// The parts of a name that AKS gives a Machine's VM: `aks-<pool>-<machine>-<8 digits>-vm`.
-#[derive(Debug, PartialEq, Eq)]
-pub struct MachineShape {
-    pub pool: Name,
-    pub machine: Name,
-    /// The VM's name, without the suffix that its NIC or disk may add.
-    pub vm: Name,
-}
-
-impl MachineShape {
-    pub fn parse(name: &Name) -> Option<Self> {
-        let name = name.lower();
-        name.rmatch_indices("-vm").find_map(|(at, marker)| {
-            let (head, tail) = name.split_at_checked(at)?;
-            let suffix = tail.strip_prefix(marker)?.trim_start_matches(|c: char| c.is_ascii_digit());
-            let (head, digits) = head.rsplit_once('-')?;
-            let (pool, machine) = head.strip_prefix("aks-")?.split_once('-')?;
-            let numbered = digits.len() == 8 && digits.bytes().all(|byte| byte.is_ascii_digit());
-            if !numbered || !(suffix.is_empty() || suffix.starts_with(['-', '_'])) {
-                return None;
-            }
-            Some(Self {
-                pool: Name::new(pool)?,
-                machine: Name::new(machine)?,
-                vm: Name::new(name.strip_suffix(suffix)?)?,
-            })
-        })
-    }
-}
 
 /// Whether the name is one that Karpenter, or AKS for it, would have given a resource with these tags.
 fn has_known_shape(id: &ResourceId, tags: &Tags, claim: Option<&str>) -> bool {
-    if let Some(shape) = MachineShape::parse(&id.name) {
-        return id.kind != ResourceType::Vm || shape.vm == id.name;
+    let machines_vm = MachineShape::parse(&id.name).map(|shape| shape.vm).or(naming::windows_vm(&id.name, tags));
+    if let Some(vm) = machines_vm {
+        return (tags.pool.is_some() || tags.claim.is_some()) && (id.kind != ResourceType::Vm || vm == id.name);
     }
-    let Some(rest) = id.name.lower().strip_prefix("aks-").filter(|_| tags.claim.is_none()) else { return false };
-    let dns = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-.".contains(&b));
+    let Some(named) = naming::claim_name_in(&id.name).filter(|_| tags.claim.is_none()) else { return false };
     match &tags.pool {
-        _ if claim == Some(rest) => true,
-        // A standalone claim is named by its user.
-        None => dns(rest),
-        Some(pool) => rest
-            .rsplit_once('-')
-            .is_some_and(|(head, tail)| head.eq_ignore_ascii_case(pool) && tail.len() == 5 && dns(tail)),
+        _ if claim == Some(named) => true,
+        // A standalone NodeClaim is named by its user, so almost any name is possible.
+        None => !naming::follows_another_convention(&id.name),
+        Some(pool) => naming::is_claim_name_of_pool(named, pool),
     }
+}
+
+/// Karpenter gives a VM, its one NIC and its OS disk the same name. Other tools do not.
+fn shares_its_name_with_its_parts(vm: &Vm) -> bool {
+    matches!(&vm.nics[..], [nic] if *nic == vm.id.name) && vm.os_disk.as_ref() == Some(&vm.id.name)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -64,6 +39,8 @@ pub enum NotOurs {
     OtherCluster(Name),
     #[error("its name is not one that Karpenter is known to give")]
     UnknownShape,
+    #[error("it has no {} tag, and its NIC and OS disk do not have its name as Karpenter's do", keys::POOL_TAG)]
+    PartsNamedDifferently,
     #[error("it is in use, or is a user's volume")]
     Excluded,
 }
@@ -81,8 +58,12 @@ impl Owner<'_> {
     /// `claim` only vouches for the shape of the name `aks-<claim>`. That it points at the VM proves nothing.
     pub fn vm(&self, vm: &Vm, claim: Option<&str>) -> Result<Owned, NotOurs> {
         self.made(&vm.id, &vm.tags, claim)?;
+        if vm.tags.pool.is_none() && vm.tags.claim.is_none() && !shares_its_name_with_its_parts(vm) {
+            return Err(NotOurs::PartsNamedDifferently);
+        }
         // Forcing skips the orderly shutdown, which disks that will be used again need.
-        Ok(Owned::new(Target::Vm { id: vm.id.clone(), force: !vm.has_data_disks }, &vm.incarnation))
+        let force = vm.data_disks.as_ref().is_some_and(Vec::is_empty);
+        Ok(Owned::new(Target::Vm { id: vm.id.clone(), force }, &vm.incarnation))
     }
 
     pub fn nic(&self, nic: &Nic) -> Result<Owned, NotOurs> {
@@ -106,7 +87,7 @@ impl Owner<'_> {
         let in_our_cluster = pool.scope.subscription == self.scope.subscription
             && Some(&pool.scope.group) == self.cluster_group
             && pool.cluster == *self.cluster;
-        if !in_our_cluster || machine.vm.as_ref().is_some_and(|vm| vm.scope != *self.scope) {
+        if !in_our_cluster || machine.vm().is_some_and(|vm| vm.scope != *self.scope) {
             return Err(NotOurs::Elsewhere);
         }
         self.tagged(&machine.tags)?;
@@ -177,22 +158,19 @@ impl Target {
     }
 
     /// The command with which a person deletes it.
-    pub fn delete_command(&self) -> String {
-        let ids = |id: &ResourceId| format!("--ids {}", text::quote(&id.to_string()));
-        match self {
-            Self::Vm { id, .. } => format!("az vm delete --yes {}", ids(id)),
-            Self::Nic(id) => format!("az network nic delete {}", ids(id)),
-            Self::Disk(id) => format!("az disk delete --yes {}", ids(id)),
-            Self::Machine(MachineId { pool, name }) => {
-                let [subscription, group, cluster, pool, name] =
-                    [&pool.scope.subscription, &pool.scope.group, &pool.cluster, &pool.name, name]
-                        .map(|part| text::quote(part.as_str()));
-                format!(
-                    "az aks nodepool delete-machines --subscription {subscription} --resource-group {group} \
-                     --cluster-name {cluster} --nodepool-name {pool} --machine-names {name}"
-                )
-            }
-        }
+    pub fn delete_command(&self) -> Command {
+        let command = match self {
+            Self::Vm { id, .. } => Command::az(&["vm", "delete", "--yes", "--ids", &id.to_string()]),
+            Self::Nic(id) => Command::az(&["network", "nic", "delete", "--ids", &id.to_string()]),
+            Self::Disk(id) => Command::az(&["disk", "delete", "--yes", "--ids", &id.to_string()]),
+            Self::Machine(MachineId { pool, name }) => Command::az(&["aks", "nodepool", "delete-machines"])
+                .with(&["--subscription", pool.scope.subscription.as_str()])
+                .with(&["--resource-group", pool.scope.group.as_str()])
+                .with(&["--cluster-name", pool.cluster.as_str()])
+                .with(&["--nodepool-name", pool.name.as_str()])
+                .with(&["--machine-names", name.as_str()]),
+        };
+        command.destructive()
     }
 }
 
@@ -207,28 +185,33 @@ mod tests {
     }
 
     #[test]
-    fn a_pools_resource_is_named_after_its_pool() {
+    fn a_node_pools_resource_is_named_after_its_node_pool() {
         assert!(known(ResourceType::Vm, "AKS-gpu-large-X7k2p", Some("gpu-large")));
-        for name in ["aks-other-x7k2p", "aks-default-x7k2p-copy", "aks-default-x7k2", "fleet_3fa9", "default-x7k2p"] {
+        for name in [
+            "aks-other-x7k2p",
+            "aks-default-x7k2p-copy",
+            "aks-default-x7k2",
+            "fleet_3fa9",
+            "default-x7k2p",
+            "aks-pool-default-x7k2p-39451505-vm-copy",
+        ] {
             assert!(!known(ResourceType::Vm, name, Some("default")), "{name}");
         }
     }
 
     #[test]
-    fn a_standalone_resource_is_named_after_any_claim() {
+    fn without_a_node_pool_tag_a_name_is_known_unless_another_tool_would_give_it() {
         assert!(known(ResourceType::Nic, "aks-my.claim", None));
-        assert!(!known(ResourceType::Vm, "aks-fleet_3fa9", None) && !known(ResourceType::Vm, "aks-", None));
-    }
-
-    #[test]
-    fn a_machines_vm_gives_away_its_pool_and_machine() {
-        let name = "aks-aksmanagedap-my-vm-x7k2p-39451505-vm1_OsDisk_1_ff76".parse().unwrap();
-        let shape = MachineShape::parse(&name).unwrap();
-        assert_eq!(
-            [shape.pool.as_str(), shape.machine.as_str(), shape.vm.as_str()],
-            ["aksmanagedap", "my-vm-x7k2p", "aks-aksmanagedap-my-vm-x7k2p-39451505-vm1"]
-        );
-        assert!(!known(ResourceType::Vm, "aks-pool-default-x7k2p-39451505-vm-copy", Some("default")));
-        assert_eq!(MachineShape::parse(&"aks-system-a-25481572-vmss000000".parse().unwrap()), None);
+        for name in [
+            "aks-",
+            "aks-fleet_3fa9",
+            "aks-jumpbox-nic",
+            "aks-jumpboxVMNic",
+            "aks-jumpbox-osdisk-1",
+            "aks-nodepool1-12345678-vms1",
+            "aks-nodepool1-a-12345678-vm1",
+        ] {
+            assert!(!known(ResourceType::Nic, name, None), "{name}");
+        }
     }
 }

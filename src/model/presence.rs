@@ -36,15 +36,21 @@ impl Proof {
 
     /// Why this proof may not be the last word on the VM of `claim`.
     pub fn doubt<'a>(&self, claim: &'a Claim, settle: Duration) -> Option<Doubt<'a>> {
-        // The gate keeps an answer for a while, and the claim may have registered since.
+        // The gate keeps an answer for a while, and the NodeClaim may have registered since.
         if claim.is_registered() && claim.registered.is_none_or(|registered| self.at >= registered) {
             return None;
         }
-        let until = time::after(claim.launched.unwrap_or(claim.meta.created), settle);
-        if self.at < until {
+        let launched = claim.launched.filter(|launched| !time::is_far_ahead(*launched, self.at));
+        let until = time::after(launched.unwrap_or(claim.meta.created), settle);
+        if self.at < until && !self.follows_delete_of(claim) {
             return Some(Doubt::Settling { until });
         }
-        claim.machine.as_ref().map(Doubt::WhileCreating)
+        claim.machine_annotation.as_ref().map(|_| Doubt::WhileCreating(claim.machine.as_ref()))
+    }
+
+    /// Whether Karpenter had already found and deleted the VM or Machine of `claim` when Azure gave this answer.
+    pub fn follows_delete_of(&self, claim: &Claim) -> bool {
+        claim.terminating.is_some_and(|terminating| self.at >= terminating)
     }
 }
 
@@ -59,8 +65,8 @@ impl std::fmt::Display for Proof {
 pub enum Doubt<'a> {
     /// Azure can deny a new VM for a minute or more.
     Settling { until: Timestamp },
-    /// The proof stands unless this Machine is still being created.
-    WhileCreating(&'a MachineId),
+    /// The proof stands unless this Machine is still being created. `None` if the annotation cannot be read.
+    WhileCreating(Option<&'a MachineId>),
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use super::{id::*, ownership::MachineShape, text, time};
+use super::{id::*, naming::MachineShape, text, time};
 
 /// Seeded, so that a failure is the same failure everywhere.
 pub fn seeded() -> ProptestConfig {

@@ -28,6 +28,11 @@ pub fn between(start: Timestamp, end: Timestamp) -> Duration {
     end.duration_since(start).try_into().unwrap_or_default()
 }
 
+/// Whether `time` lies further in the future than the usual difference between two clocks explains.
+pub fn is_far_ahead(time: Timestamp, now: Timestamp) -> bool {
+    between(now, time) > mins(5)
+}
+
 /// Kubernetes and HTTP keep whole seconds, and people read no more.
 pub fn whole(time: Timestamp) -> Timestamp {
     Timestamp::from_second(time.as_second()).unwrap_or(time)

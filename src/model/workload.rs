@@ -11,6 +11,8 @@ pub struct Pod {
     pub labels: BTreeMap<String, String>,
     /// Neither finished, nor a DaemonSet's, nor static: a drain has to move it.
     pub is_work: bool,
+    /// `Succeeded` or `Failed`. Nothing protects such a pod from a drain.
+    pub is_finished: bool,
     pub do_not_disrupt: bool,
     /// Finished, static, or tolerant of the disruption taint: Karpenter's drain does not wait for it.
     pub is_left_by_karpenter: bool,
@@ -38,7 +40,8 @@ pub struct Budget {
 
 impl Budget {
     pub fn covers(&self, pod: &Pod) -> bool {
-        self.namespace == pod.namespace
+        !pod.is_finished
+            && self.namespace == pod.namespace
             && self.selector.as_ref().is_some_and(|all| all.iter().all(|requirement| requirement.holds(&pod.labels)))
     }
 }

@@ -70,8 +70,9 @@ impl Reaper {
         looks: &mut Looks,
     ) -> Result<Seen, Gap> {
         let (address, ration) = (entry.subject.address(), Ration::unlimited_for(self.policy.time_for_reads()));
+        let depth = Depth::LastLook(survey.inventory.as_ref());
         // Azure is the slow one, so it is read first, and the cluster just before the action.
-        let scene = (&survey.settings, &survey.cluster, Depth::LastLook);
+        let scene = (&survey.settings, &survey.cluster, depth);
         self.gather(scene, vec![address.clone()], looks, ration).await;
         let mut kin = self.world(scene, looks).kin(address.0, &address.1)?.unwrap_or_default();
 
@@ -79,7 +80,7 @@ impl Reaper {
             looks.forget_cluster();
             let azure_reads = looks.azure_reads();
             let cluster = self.around(&kin, recent).await.map_err(Gap::Unknown)?;
-            let scene = (&survey.settings, &cluster, Depth::LastLook);
+            let scene = (&survey.settings, &cluster, depth);
             // A claim that has launched since names another VM, whose Node this pass did not ask for.
             if let Some(newer) = self.world(scene, looks).kin(address.0, &address.1)?.filter(|newer| *newer != kin) {
                 kin = newer;

@@ -43,6 +43,8 @@ pub struct Reaper {
     pub namespace: String,
     /// This process's name on a Lease.
     pub holder: String,
+    /// It runs in a pod or under `--watch`, so another sweep will follow without anyone asking.
+    pub is_unattended: bool,
 }
 
 /// Why a sweep could not be made at all.

@@ -13,6 +13,7 @@ use super::{
     survey::Survey,
 };
 use crate::model::{
+    command::Command,
     finding::{Exemption, Finding, Kind, Rule, State},
     id::{MachineId, Name, ResourceType},
     keys, time,
@@ -196,6 +197,8 @@ fn record_sightings(ledger: &mut Ledger, found: &BTreeMap<String, &Finding>, now
             new.insert(key.clone());
             Entry::first_sighting(finding, now)
         });
+        // A sighting that is dated ahead would delay the action until then.
+        entry.first_seen = Some(entry.first_seen).filter(|seen| !time::is_far_ahead(*seen, now)).unwrap_or(now);
         entry.deletes = finding.deletes().map(|owned| owned.target().kind());
         entry.exemption.clone_from(&finding.exemption);
         entry.is_urgent = finding.rule.acts() && finding.subject.kind == Kind::Claim && finding.id.is_none();
@@ -253,7 +256,7 @@ fn remembered(entry: &Entry, survey: &Survey) -> Finding {
         Kind::Claim | Kind::Node => None,
     });
     let message = "Found by an earlier sweep, and not checked again in this one.".to_owned();
-    Finding::new(entry.rule, subject.clone(), message).about(id).unless(entry.exemption.clone())
+    Finding { exemption: entry.exemption.clone(), ..Finding::new(entry.rule, subject.clone(), message).about(id) }
 }
 
 impl Hold {
@@ -274,7 +277,7 @@ impl Hold {
     }
 
     /// The command that lifts it, if one does.
-    pub fn command(&self, namespace: &str) -> Option<String> {
+    pub fn command(&self, namespace: &str) -> Option<Command> {
         match self {
             Self::Pause(_) => Some(ledger::annotate_command(namespace, &format!("{}-", keys::PAUSED))),
             Self::Breaker(trip) => Some(trip.command.clone()),

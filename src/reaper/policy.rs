@@ -24,6 +24,9 @@ pub struct Policy {
     pub inventory_every: Duration,
     pub sweep_timeout: Duration,
     pub max_deletions: Option<MaxDeletions>,
+    /// How long a drain must have lasted before we print a command that overrides what blocks it.
+    #[serde(skip)]
+    pub offer_force_after: Duration,
 }
 
 impl Default for Policy {
@@ -39,6 +42,7 @@ impl Default for Policy {
             inventory_every: mins(1),
             sweep_timeout: mins(3),
             max_deletions: None,
+            offer_force_after: mins(60),
         }
     }
 }

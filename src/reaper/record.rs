@@ -155,6 +155,7 @@ impl Recorder<'_> {
 
     pub fn summarise(&mut self) {
         let (summary, report) = (&mut *self.summary, &*self.report);
+        self.ledger.history.count_sweep(report.is_complete(), self.now);
         summary.at = Some(self.now);
         summary.complete_at = if report.is_complete() { summary.at } else { summary.complete_at };
         summary.errors = report.errors().into_iter().take(5).collect();

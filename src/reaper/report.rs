@@ -14,6 +14,7 @@ use super::{
     survey::Survey,
 };
 use crate::model::{
+    command::Command,
     failure::Failure,
     finding::{Exemption, Kind, Rule},
     text, time,
@@ -56,7 +57,7 @@ pub struct Report {
     pub settings: Settings,
     pub namespace: String,
     pub policy: Policy,
-    /// False where a person asks and no sweep has ever run.
+    /// False where a person asks and nothing will run the next sweep.
     pub has_reaper: bool,
     pub census: Census,
     pub items: Vec<Item>,
@@ -118,6 +119,7 @@ impl Report {
         for (what, failure) in cluster {
             failure.into_iter().for_each(|failure| self.unlisted.add(what.to_owned(), failure));
         }
+        survey.machines_failure.iter().for_each(|failure| self.unlisted.add("Machines".to_owned(), failure));
         for list in survey.inventory.iter().flat_map(|inventory| inventory.outlines()) {
             let what = format!("{}s", list.kind.noun());
             if !list.unreadable.is_empty() {
@@ -179,13 +181,11 @@ impl Report {
     }
 
     /// What a person can type to end it, or to lift what holds it.
-    pub fn commands(&self, item: &Item) -> Vec<String> {
+    pub fn commands(&self, item: &Item) -> Vec<Command> {
         match &item.step {
             Step::Hold(Hold::Doubt(_) | Hold::Evidence(_)) | Step::Exempt(Exemption::Kept(_)) | Step::Acted(_) => {
                 Vec::new()
             }
-            // Deleting it by hand would destroy what the exemption is there to protect.
-            Step::Exempt(Exemption::Unsafe(_)) if item.finding.action.is_some() => Vec::new(),
             Step::Hold(hold) => {
                 hold.command(&self.namespace).map_or_else(|| item.finding.commands.clone(), |lift| vec![lift])
             }
@@ -209,6 +209,12 @@ impl Report {
             Step::Wait if !self.has_reaper => {
                 let grace = time::show(self.policy.grace(rule).unwrap_or_default());
                 format!("No reaper runs here. One that enforces would {action} after {grace}")
+            }
+            Step::Act | Step::Later(_) | Step::Retry { error: None, .. } if !self.has_reaper => {
+                format!("No reaper runs here. One that enforces would {action} now")
+            }
+            Step::Retry { error: Some(error), .. } if !self.has_reaper => {
+                format!("Failed, and no reaper runs here to try again: {error}")
             }
             Step::Wait => {
                 let due =

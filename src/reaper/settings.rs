@@ -103,7 +103,7 @@ impl Given {
             Unsettled::WrongCluster {
                 wanted: if wanted.is_empty() { "Azure".to_owned() } else { wanted.join(", ") },
                 found: match of_nodes.len() {
-                    0 => "None has an Azure providerID".to_owned(),
+                    0 => "None has an Azure providerID, apart from any system Nodes that AKS hosts".to_owned(),
                     _ => format!("They lie in {}", text::some_of(of_nodes, 3)),
                 },
             }

@@ -36,6 +36,10 @@ pub struct Survey {
     pub inventory: Option<Inventory>,
     /// Set if this survey made the inventory.
     pub inventoried: Option<Inventoried>,
+    /// The last attempt to list Machines, if that failed.
+    pub machines_inventoried: Option<Inventoried>,
+    /// The same as a failure, in a sweep that has no lists to show it.
+    pub machines_failure: Option<Failure>,
     pub looks: Looks,
     /// Of all that is not simply in order.
     pub examinations: BTreeMap<Address, Examination>,
@@ -64,6 +68,8 @@ pub struct Stock {
     carried: Carried,
     /// Set if the lists have just been read.
     listed_at: Option<Timestamp>,
+    /// A failed list of Machines that was not due again.
+    resting_machines: Option<Inventoried>,
 }
 
 /// Who a survey is for.
@@ -108,14 +114,18 @@ impl Reaper {
         let last = ledger.inventoried.as_ref().filter(|_| purpose == Purpose::Sweep && is_same_scope);
         let (settings, now) = (self.given.settings(scope.clone(), remembered), self.cluster.now());
         let listed_at = last.is_none_or(|last| last.is_due(self.policy.inventory_every, now)).then_some(now);
+        let resting_machines = ledger.machines_inventoried.clone().filter(|machines| {
+            last.is_some() && (listed_at.is_none() || !machines.is_due(self.policy.inventory_every, now))
+        });
         if listed_at.is_some() {
             // The old one goes first: two would double the memory.
             drop(carried.inventory.take());
-            carried.inventory = Some(self.inventory(&settings).await);
+            let failure = resting_machines.as_ref().and_then(Inventoried::failure);
+            carried.inventory = Some(self.inventory(&settings, failure).await);
         } else if let Some(failure) = last.and_then(Inventoried::failure).filter(|_| carried.inventory.is_none()) {
             carried.inventory = Some(Inventory { pool: settings.machine_pool(), ..Inventory::failed(&failure) });
         }
-        Ok(Stock { scope, carried, listed_at })
+        Ok(Stock { scope, carried, listed_at, resting_machines })
     }
 
     /// What the lists have cost, if they have just been read.
@@ -124,7 +134,7 @@ impl Reaper {
     }
 
     pub(super) async fn survey_from(&self, stock: Stock, ledger: &Ledger, purpose: Purpose) -> Result<Survey, Error> {
-        let Stock { mut scope, carried: Carried { mut inventory, mut looks }, mut listed_at } = stock;
+        let Stock { mut scope, carried: Carried { mut inventory, mut looks }, mut listed_at, resting_machines } = stock;
         let remembered = ledger.settings.as_ref();
         let (mut settings, mut cluster) = loop {
             let settings = self.given.settings(scope.clone(), remembered);
@@ -136,7 +146,7 @@ impl Reaper {
             // The ledger came from another cluster, as after a restore.
             (scope, looks, listed_at) = (found, Looks::default(), Some(self.cluster.now()));
             drop(inventory.take());
-            inventory = Some(self.inventory(&self.given.settings(scope.clone(), remembered)).await);
+            inventory = Some(self.inventory(&self.given.settings(scope.clone(), remembered), None).await);
         };
         if let Some(inventory) = inventory.as_mut().filter(|inventory| inventory.pool != settings.machine_pool()) {
             inventory.pool = settings.machine_pool();
@@ -144,6 +154,9 @@ impl Reaper {
             cluster = self.snapshot().await?;
         }
         let inventoried = listed_at.zip(inventory.as_ref()).map(|(at, inventory)| self.inventoried(at, inventory));
+        let machines_inventoried = resting_machines.or_else(|| self.failed_machines(listed_at?, inventory.as_ref()?));
+        let machines_failure =
+            machines_inventoried.as_ref().and_then(Inventoried::failure).filter(|_| inventory.is_none());
         self.learn_mode(&mut settings, &cluster, &mut looks).await;
 
         let ration = match purpose {
@@ -158,7 +171,16 @@ impl Reaper {
         let subjects = subjects(&cluster, inventory.as_ref(), ledger);
         let scene = (&settings, &cluster, Depth::Survey(inventory.as_ref()));
         let examinations = self.gather(scene, subjects, &mut looks, ration).await;
-        Ok(Survey { settings, cluster, inventory, inventoried, looks, examinations })
+        Ok(Survey {
+            settings,
+            cluster,
+            inventory,
+            inventoried,
+            machines_inventoried,
+            machines_failure,
+            looks,
+            examinations,
+        })
     }
 
     /// Without these two lists no rule can run.
@@ -177,13 +199,19 @@ impl Reaper {
         Ok(Snapshot::new(at, objects, pools, heartbeats))
     }
 
-    async fn inventory(&self, settings: &Settings) -> Inventory {
+    /// With a `machines_failure`, the Machines are not listed.
+    async fn inventory(&self, settings: &Settings, machines_failure: Option<Failure>) -> Inventory {
         let (scope, pool) = (&settings.scope, settings.machine_pool());
         let (vms, nics, disks, machines) = futures::join!(
             async { Listed::new(self.in_time(self.azure.vms(scope)).await, |vm| &vm.id.name) },
             async { Listed::new(self.in_time(self.azure.nics(scope)).await, |nic| &nic.id.name) },
             async { Listed::new(self.in_time(self.azure.disks(scope)).await, |disk| &disk.id.name) },
-            self.machines(pool.as_ref()),
+            async {
+                match machines_failure {
+                    Some(failure) => Listed::new(Listing::of(Err(failure)), |machine: &Machine| &machine.id.name),
+                    None => self.machines(pool.as_ref()).await,
+                }
+            },
         );
         Inventory { vms, nics, disks, machines, pool }
     }
@@ -207,11 +235,18 @@ impl Reaper {
     }
 
     fn inventoried(&self, at: Timestamp, inventory: &Inventory) -> Inventoried {
-        let lists = inventory.outlines();
+        let mut lists = Vec::from(inventory.outlines());
+        lists.retain(|list| list.kind != Kind::Machine || list.failure.is_none());
         let rests =
             lists.iter().filter_map(|list| Some(self.allowance.rest_after(Operation::listing(list.kind)?, list.pages)));
         let error = lists.iter().find_map(|list| list.failure).map(ToString::to_string);
         Inventoried { at, rest_seconds: rests.max().unwrap_or_default().as_secs(), error }
+    }
+
+    fn failed_machines(&self, at: Timestamp, inventory: &Inventory) -> Option<Inventoried> {
+        let error = inventory.machines.items.as_ref().err()?.to_string();
+        let rest = self.allowance.rest_after(Operation::ListMachines, inventory.machines.pages);
+        Some(Inventoried { at, rest_seconds: rest.as_secs(), error: Some(error) })
     }
 
     async fn learn_mode(&self, settings: &mut Settings, cluster: &Snapshot, looks: &mut Looks) {

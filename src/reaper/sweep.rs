@@ -87,6 +87,7 @@ impl Reaper {
             memory.inventoried = Some(Inventoried { at: self.cluster.now(), rest_seconds: rest.as_secs(), error });
         }
         let mut store = self.load(memory).await?;
+        store.ledger.history.count_sweep(false, self.cluster.now());
         self.save(&mut store, memory).await
     }
 
@@ -128,6 +129,8 @@ impl Reaper {
         let mut report = self.decide(&mut store, &survey);
         store.ledger.sweeps = store.ledger.sweeps.wrapping_add(1);
         store.ledger.policy = Some(self.policy.clone());
+        store.ledger.unattended = Some(self.is_unattended);
+        store.ledger.machines_inventoried = survey.machines_inventoried.clone();
         store.ledger.inventoried = survey.inventoried.clone().or(store.ledger.inventoried.take());
 
         let due = due(&report, &store.ledger);

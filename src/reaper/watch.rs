@@ -129,7 +129,7 @@ impl Reaper {
         let Some(inventory) = &carried.inventory else { return };
         let parts = |vm: &Name| {
             let listed = inventory.vms.get(vm).ok().flatten();
-            let (nic, disk) = listed.map(|vm| (vm.nic.clone(), vm.os_disk.clone())).unwrap_or_default();
+            let (nic, disk) = listed.map(|vm| (vm.nics.first().cloned(), vm.os_disk.clone())).unwrap_or_default();
             [Query::Nic(nic.unwrap_or(vm.clone())), Query::Disk(disk.unwrap_or(vm.clone()))]
         };
         let (mut looks, mut ration, started) = (Looks::default(), Ration::unlimited_for(secs(5)), Instant::now());

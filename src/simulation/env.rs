@@ -41,7 +41,25 @@ words! {
         SecondReaper = "second-reaper",
         WrongCluster = "wrong-kubeconfig",
         NodeClock = "node-clock",
+        NodeClockHoursAhead = "node-clock-hours-ahead",
+        SpentGate = "gate-has-spent-its-rate-limit",
         KarpenterClock = "karpenter-clock",
+    }
+}
+
+words! {
+    /// What real clusters hold, and a world may be drawn with.
+    Feature {
+        OtherProvisioner = "a NodeClaim of another provisioner",
+        LookAlikeVm = "a VM with the cluster's tag that someone else made",
+        DataDisk = "a data disk that goes with its VM",
+        TolerantPod = "a pod that tolerates the disruption taint",
+        FinishedPod = "a finished pod under a PodDisruptionBudget",
+        SeveralPages = "a list of several pages",
+        MachineWithoutResourceId = "a Machine that does not name its VM",
+        NodeWithoutProviderId = "a Node without a providerID",
+        ChangeOfMode = "a create after a change of provision mode",
+        HostedNode = "a system Node that AKS hosts",
     }
 }
 
@@ -55,6 +73,7 @@ pub enum Mark {
     Held(&'static str),
     Verdict(Reason),
     Excused(Excuse),
+    Drawn(Feature),
     Sweep,
 }
 
@@ -67,6 +86,8 @@ pub struct Env {
     pub dice: fastrand::Rng,
     /// Those that can strike now.
     pub faults: Vec<Fault>,
+    /// False in a world that a test sets up itself, which then has no [`Feature`].
+    pub is_varied: bool,
     pub tally: Tally,
     pub trace: Option<Vec<String>>,
     /// Of the resident reapers.
@@ -81,7 +102,17 @@ impl Env {
         // wrong, and goes wrong in the same way on every day that the tests are run.
         let epoch = if dice.bool() { "1990-01-01T00:00:00Z" } else { "2190-01-01T00:00:00Z" }.parse().unwrap();
         let trace = traced.then(Vec::new);
-        Self { now: Time::ZERO, epoch, dice, faults: vec![], tally: Tally::new(), trace, watchers: vec![], serial: 0 }
+        Self {
+            now: Time::ZERO,
+            epoch,
+            dice,
+            faults: vec![],
+            is_varied: false,
+            tally: Tally::new(),
+            trace,
+            watchers: vec![],
+            serial: 0,
+        }
     }
 
     pub fn chance(&mut self, percent: u32) -> bool {
@@ -104,6 +135,16 @@ impl Env {
             self.note(format_args!("fault: {fault}"));
         }
         strikes
+    }
+
+    /// Whether the world gets `feature` here. If it does, the caller must make it so.
+    pub fn draws(&mut self, feature: Feature, percent: u32) -> bool {
+        let is_drawn = self.is_varied && self.chance(percent);
+        if is_drawn {
+            self.count(Mark::Drawn(feature));
+            self.note(format_args!("drawn: {feature}"));
+        }
+        is_drawn
     }
 
     /// How far a clock is off, if `fault` strikes it.

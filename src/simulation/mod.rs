@@ -16,7 +16,7 @@ mod world;
 use std::{collections::BTreeMap, num::NonZero, ops::Range, thread};
 
 use self::{
-    env::{Fault, Mark, Tally},
+    env::{Fault, Feature, Mark, Tally},
     judge::Excuse,
     world::Mishap,
 };
@@ -74,10 +74,11 @@ fn expected() -> impl Iterator<Item = Mark> {
     let mishaps = Mishap::ALL.iter().copied().map(Mark::Mishap);
     let rules = Rule::ALL.iter().map(|rule| if rule.acts() { Mark::Acted(*rule) } else { Mark::Reported(*rule) });
     let verdicts =
-        [Reason::Unlaunched, Reason::VmGone, Reason::VmExists, Reason::Unknown, Reason::Identity, Reason::Override];
-    let held = ["keep", "not provably ours", "breaker", "pause"].map(Mark::Held);
+        Reason::ALL.iter().copied().filter(|reason| ![Reason::Unrelated, Reason::OutOfScope].contains(reason));
+    let held = ["keep", "unsafe", "breaker", "pause"].map(Mark::Held);
     faults
         .chain(mishaps)
+        .chain(Feature::ALL.iter().copied().map(Mark::Drawn))
         .chain(rules)
         .chain(verdicts.map(Mark::Verdict))
         .chain(held)

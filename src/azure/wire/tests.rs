@@ -29,7 +29,33 @@ fn a_failed_vm_gives_its_reason_whatever_the_order_of_its_statuses() {
     assert_eq!(vm.condition(), "SomethingNew, running");
     assert_eq!(vm.error.as_deref(), Some("AllocationFailed: No capacity"));
     assert_eq!((vm.tags.cluster, vm.tags.keep), (Name::new("PROD"), Some(String::new())));
-    assert!(vm.bootstrapped && vm.has_data_disks && !vm.deletes_data_disks && vm.created.is_some());
+    assert!(vm.bootstrapped && !vm.has_billing_extension && vm.created.is_some());
+    assert_eq!(vm.data_disks, Some(vec![DataDisk { is_deleted_with_vm: false }]));
+}
+
+#[test]
+fn a_field_that_is_missing_or_new_is_not_read_as_there_being_none() {
+    let read = |json: Value| vm(&body("Microsoft.Compute/virtualMachines/aks-a", json)).unwrap();
+    let bare = read(json!({"resources": [{}], "properties": {"vmId": "1"}}));
+    assert!(bare.may_be_running() && bare.bootstrapped && bare.data_disks.is_none());
+    let novel = read(json!({"properties": {
+        "vmId": "1",
+        "storageProfile": {"dataDisks": [{"deleteOption": "SomethingNew"}]},
+        "instanceView": {"statuses": [{"code": "PowerState/unknown"}]},
+    }}));
+    assert!(novel.may_be_running());
+    assert_eq!(novel.data_disks, Some(vec![DataDisk { is_deleted_with_vm: true }]));
+
+    let group = "/subscriptions/s/resourceGroups/g/providers";
+    for (id, expected) in [
+        (Value::Null, MachineResource::NotGiven),
+        (json!(" "), MachineResource::NotGiven),
+        (json!(format!("{group}/Microsoft.Compute/disks/a")), MachineResource::Unrecognised),
+        (json!(format!("{group}/Microsoft.AzureFleet/fleets/a")), MachineResource::Unrecognised),
+    ] {
+        let path = "Microsoft.ContainerService/managedClusters/c/agentPools/p/machines/m";
+        assert_eq!(machine(&body(path, json!({"properties": {"resourceId": id}}))).unwrap().resource, expected);
+    }
 }
 
 #[test]
@@ -99,7 +125,9 @@ fn check_sample(name: &str, json: &[u8]) -> bool {
             refusal("429").failure().headline == "Azure answered 429 OperationNotAllowed (throttled)"
         }
         ["error", status, ..] => refusal(status).proof().is_none(),
-        ["vm", "get", "expand", ..] => vm(json).is_some_and(|vm| vm.is_running() && vm.has_data_disks),
+        ["vm", "get", "expand", ..] => {
+            vm(json).is_some_and(|vm| vm.may_be_running() && vm.data_disks.is_some_and(|all| !all.is_empty()))
+        }
         ["vm", "creating"] => vm(json).is_some_and(|vm| vm.state.is("Creating") && vm.created.is_some()),
         ["vm", "get" | "list", ..] => each(|item| vm(item).is_some()),
         ["nic", "get", state] => nic(json).is_some_and(|nic| nic.in_use == (state == "attached") && nic.addresses > 0),

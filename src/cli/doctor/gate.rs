@@ -81,6 +81,13 @@ fn registration(configuration: &ValidatingWebhookConfiguration, entries: &[Valid
         };
         checks.fail("gate", format!("the entry {} fails closed {harm}", entry.name), REINSTALL);
     }
+    let judges_claims =
+        |entry: &&ValidatingWebhook| !entry.name.starts_with("overrides.") && covers(entry, "nodeclaims");
+    if let Some(entry) = entries.iter().filter(judges_claims).find(|entry| !mentions(entry, "nodeClassRef")) {
+        let message =
+            format!("the entry {} also receives the NodeClaims of other provisioners, such as KAITO", entry.name);
+        checks.warn("gate", message, REINSTALL);
+    }
     let opt_out = configuration
         .metadata
         .annotations

@@ -103,20 +103,20 @@ impl Patient<'_> {
     }
 }
 
-pub async fn run(args: DoctorArgs) -> Result<Exit, Stop> {
-    let mut access = Access::open(&args.sweep).await?;
+pub async fn run(mut args: DoctorArgs) -> Result<Exit, Stop> {
+    let mut access = Access::open(&mut args.sweep).await?;
     let (mut checks, mut is_misconfigured) = (Checks::default(), false);
     if api_server(&access, &mut checks).await {
         let inquiry = access.inquire().await;
         scope(&inquiry, &mut checks);
         is_misconfigured = inquiry.as_ref().is_err_and(crate::reaper::Error::is_configuration);
 
-        let workloads = access.cluster.workloads().await;
+        let workloads = &access.workloads;
         let running = |command| workloads.iter().flatten().find(|workload| workload.has_arg(command));
-        let (inquiry, namespace) = (inquiry.as_ref().ok(), args.sweep.cluster.namespace.as_str());
+        let (inquiry, namespace) = (inquiry.as_ref().ok(), args.sweep.cluster.namespace());
         let patient =
             Patient { access: &access, inquiry, gate: running("webhook"), reaper: running("reap"), namespace };
-        if let Err(failure) = &workloads {
+        if let Err(failure) = workloads {
             checks.skip("workloads", format!("cannot read our Deployments and CronJob: {failure}"));
         }
         rights::check(&patient, &mut checks).await;

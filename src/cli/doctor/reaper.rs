@@ -41,12 +41,12 @@ pub fn check(patient: &Patient<'_>, checks: &mut Checks) {
     if let Some(reason) = &store.controls.paused {
         checks
             .warn("reaper", format!("it is paused ({reason})"), "Resume it:")
-            .run(Hold::Pause(String::new()).command(patient.namespace));
+            .run(Hold::Pause(String::new()).command(patient.namespace).map(|command| command.to_string()));
     }
     if let Some(trip) = patient.inquiry.and_then(|inquiry| inquiry.report.trip.as_ref()) {
         checks
             .warn("reaper", &trip.message, "Look at them with `status`, and then approve them:")
-            .run(trip.command.clone());
+            .run(trip.command.to_string());
     }
     for (kind, refusal) in &store.ledger.refusals {
         let fix =

@@ -85,11 +85,8 @@ impl Chain {
         let machine = id.as_ref().and_then(|id| chain.machine(top + 1, id, world));
         let is_foreign =
             claims.iter().any(|claim| claim.provider_id.is_some() && world.settings.vm_of(claim).is_none());
-        if let Some(name) = machine
-            .and_then(|machine| machine.vm.as_ref())
-            .map(|vm| &vm.name)
-            .or(kin.vm.as_ref())
-            .filter(|_| !is_foreign)
+        if let Some(name) =
+            machine.and_then(|machine| world.likely_vm_of(machine)).or(kin.vm.as_ref()).filter(|_| !is_foreign)
         {
             chain.vm(top + 1 + usize::from(id.is_some()), name, world);
         }
@@ -222,7 +219,7 @@ impl Chain {
         }
         self.at(vm.and_then(|vm| vm.created), "VM created");
         let attached = |is_attached: bool| Some(if is_attached { "attached" } else { "unattached" }.to_owned());
-        let nic = vm.and_then(|vm| vm.nic.clone()).unwrap_or_else(|| world.named_after(name, Kind::Nic));
+        let nic = vm.and_then(|vm| vm.nics.first().cloned()).unwrap_or_else(|| world.named_after(name, Kind::Nic));
         self.resource((depth + 1, Kind::Nic, &nic), world.looks.nic(&nic), |nic| {
             (vec![attached(nic.in_use), Some(format!("{} IP", nic.addresses))], &nic.tags, None)
         });

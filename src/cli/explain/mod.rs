@@ -25,6 +25,7 @@ use crate::{
     },
     model::{
         cluster::Meta,
+        command::Command,
         finding::Kind,
         keys,
         time::{self, secs},
@@ -38,10 +39,11 @@ use crate::{
     },
 };
 
-pub async fn run(args: ExplainArgs) -> Result<Exit, Stop> {
-    let mut access = Access::open(&args.sweep).await?;
+pub async fn run(mut args: ExplainArgs) -> Result<Exit, Stop> {
+    let mut access = Access::open(&mut args.sweep).await?;
     let Inquiry { mut survey, mut report } = access.inquire().await?;
     let target = Target::parse(&args.name, &survey.settings.scope).map_err(Stop::usage)?;
+    target.refuse_other_provisioners(&survey.cluster).map_err(Stop::usage)?;
     let known = target.find(&survey.world(&access.reaper));
     let Some(kin) = known.clone().or_else(|| target.as_resource()) else {
         return Err(not_found(&target, &access, &survey));
@@ -192,7 +194,11 @@ fn render(mut page: Page, chain: &Chain, verdicts: &[(&Meta, Verdict)], report: 
         table::details(&mut page, 2, report, item, false);
         let lock = lock_on(item, locks);
         lock.iter().for_each(|lock| page.say(2, WARN, &format!("The lock {} refuses the delete.", lock.name())));
-        let commands: Vec<_> = lock.map(Lock::delete_command).into_iter().chain(report.commands(item)).collect();
+        let commands: Vec<_> = lock
+            .map(|lock| Command::az(&["lock", "delete", "--ids", &lock.id]).destructive())
+            .into_iter()
+            .chain(report.commands(item))
+            .collect();
         table::commands(&mut page, 2, item, &commands);
     }
     page.blank();

@@ -76,7 +76,7 @@ pub fn outcome(args: &ReleaseArgs, report: &Report, asked: usize, left: &[Stay])
     page.finish()
 }
 
-pub async fn confirm(args: &ReleaseArgs, count: usize) -> Result<(), Stop> {
+pub async fn confirm(args: &ReleaseArgs, report: &Report, count: usize) -> Result<(), Stop> {
     if args.yes {
         return Ok(());
     }
@@ -85,7 +85,14 @@ pub async fn confirm(args: &ReleaseArgs, count: usize) -> Result<(), Stop> {
     }
     write!(
         std::io::stderr(),
-        "Release {}? [y/N] ",
+        "Cluster {}{}: Release {}? [y/N] ",
+        table::cluster_name(report),
+        args.sweep
+            .cluster
+            .context
+            .as_ref()
+            .map(|context| format!(" (context {})", text::excerpt(context)))
+            .unwrap_or_default(),
         if count == 1 { "it".to_owned() } else { format!("these {count}") }
     )
     .ok();

@@ -36,10 +36,10 @@ use crate::{
     },
 };
 
-pub async fn run(args: ReleaseArgs) -> Result<Exit, Stop> {
-    let mut access = Access::open(&args.sweep).await?;
+pub async fn run(mut args: ReleaseArgs) -> Result<Exit, Stop> {
+    let mut access = Access::open(&mut args.sweep).await?;
     let Inquiry { survey, mut report } = access.inquire().await?;
-    let is_pause_known = read_pause(&access, &mut report).await?;
+    let is_pause_known = read_pause(&args, &access, &mut report).await?;
     let second_look = Instant::now() + access.reaper.policy.grace(Rule::StuckFinalizer).unwrap_or_default();
     let world = survey.world(&access.reaper);
     let chosen = choose(&args, &survey, &world)?;
@@ -67,11 +67,11 @@ pub async fn run(args: ReleaseArgs) -> Result<Exit, Stop> {
 
     if count > 0 && !args.dry_run {
         if let Some(reason) = &report.paused {
-            let resume =
-                args.sweep.cluster.aim(&Hold::Pause(String::new()).command(&report.namespace).unwrap_or_default());
+            let resume = Hold::Pause(String::new()).command(&report.namespace);
+            let resume = resume.map(|command| args.sweep.cluster.aim(&command)).unwrap_or_default();
             return Err(Stop::failed(format!("all actions are paused ({reason}). To resume: {resume}")));
         }
-        confirm(&args, count).await?;
+        confirm(&args, &report, count).await?;
         let progress = Progress::start(count, second_look).await;
         let asked: BTreeMap<_, _> =
             report.items.iter().map(|item| (item.key.clone(), item.finding.subject.clone())).collect();
@@ -102,8 +102,16 @@ pub async fn run(args: ReleaseArgs) -> Result<Exit, Stop> {
 }
 
 /// Reads the pause apart from the ledger, whose content may be beyond us. Returns whether we may read it.
-async fn read_pause(access: &Access, report: &mut Report) -> Result<bool, Stop> {
+async fn read_pause(args: &ReleaseArgs, access: &Access, report: &mut Report) -> Result<bool, Stop> {
     report.warnings.clear();
+    // A `--namespace` typed out of habit must not get past the pause of the real installation.
+    if let Some(namespace) = args.sweep.cluster.installed_elsewhere() {
+        let annotations = access.cluster.in_namespace(namespace).record_annotations(ledger::NAME).await;
+        if let Some(reason) = Controls::read(&annotations.unwrap_or_default(), report.at).paused {
+            (report.paused, report.namespace) = (Some(reason), namespace.to_owned());
+            return Ok(true);
+        }
+    }
     match access.cluster.record_annotations(ledger::NAME).await {
         Ok(annotations) => report.paused = Controls::read(&annotations, report.at).paused,
         // A person may have no rights in a namespace where nothing is installed.
@@ -125,11 +133,12 @@ fn address(object: &Meta) -> Address {
 /// Every deleting object, or all the claims and Nodes that the names lead to.
 fn choose<'a>(args: &ReleaseArgs, survey: &'a Survey, world: &World<'a>) -> Result<BTreeMap<Address, &'a Meta>, Stop> {
     let cluster = &survey.cluster;
-    let mut chosen: Vec<_> =
-        cluster.claims().map(|claim| &claim.meta).chain(cluster.nodes().map(|node| &node.meta)).collect();
+    let nodes = cluster.nodes().filter(|node| !cluster.is_other_provisioners(node));
+    let mut chosen: Vec<_> = cluster.claims().map(|claim| &claim.meta).chain(nodes.map(|node| &node.meta)).collect();
     chosen.retain(|object| args.all && object.is_deleting());
     for name in &args.names {
         let target = Target::parse(name, &survey.settings.scope).map_err(Stop::usage)?;
+        target.refuse_other_provisioners(cluster).map_err(Stop::usage)?;
         // Naming one of two claims for a VM must not release the other.
         if let Some(claim) = cluster.claim(&target.name).filter(|_| target.kind.is_none_or(|kind| kind == Kind::Claim))
         {
@@ -184,6 +193,9 @@ fn why_it_stays(object: &Meta, report: &Report, world: &World<'_>) -> String {
         return causes::phrase(item, &[]);
     }
     let sight = match (object.kind, world.cluster.claim(&object.name), world.cluster.node(&object.name)) {
+        (Kind::Claim, Some(claim), _) if claim.provider_id.is_none() => {
+            return "without a providerID, and may have a Node in use".to_owned();
+        }
         (Kind::Claim, Some(claim), _) => world.vm_of(claim),
         (_, _, Some(node)) => world.vm_of_node(node),
         _ => Ok(Sight::NotInScope),

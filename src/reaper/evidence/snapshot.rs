@@ -14,7 +14,7 @@ use crate::{
         cluster::{Claim, Node, Pool},
         failure::Failure,
         id::{Name, ProviderId, Scope},
-        ownership::MachineShape,
+        naming::MachineShape,
     },
 };
 
@@ -55,7 +55,10 @@ impl<T> Index<T> {
 pub struct Snapshot {
     /// Taken before the reads, so that a slow read can only make a heartbeat look fresher.
     pub at: Timestamp,
+    /// Karpenter's.
     claims: Index<Claim>,
+    /// The NodeClaims of other provisioners. No rule is about them, but what they refer to is no orphan.
+    other_claims: Index<Claim>,
     nodes: Index<Node>,
     pub pools: Result<Vec<Pool>, Failure>,
     pub heartbeats: Result<Heartbeats, Failure>,
@@ -72,15 +75,19 @@ impl Snapshot {
         pools: Result<Vec<Pool>, Failure>,
         heartbeats: Result<Heartbeats, Failure>,
     ) -> Self {
-        let claims = Index::new(claims, |claim| {
-            (&claim.meta.name, vm_of(&claim.provider_id), claim.machine.as_ref().map(|machine| machine.name.clone()))
+        let (claims, other_claims) = claims.into_iter().partition(|claim| claim.other_provisioner.is_none());
+        let [claims, other_claims] = [claims, other_claims].map(|claims| {
+            Index::new(claims, |claim: &Claim| {
+                let machine = claim.machine.as_ref().map(|machine| machine.name.clone());
+                (&claim.meta.name, vm_of(&claim.provider_id), machine)
+            })
         });
         let nodes = Index::new(nodes, |node| {
             let vm = vm_of(&node.provider_id).or_else(|| Name::new(&node.meta.name));
             let machine = vm.as_ref().and_then(MachineShape::parse).map(|shape| shape.machine);
             (&node.meta.name, vm, machine)
         });
-        Self { at, claims, nodes, pools, heartbeats }
+        Self { at, claims, other_claims, nodes, pools, heartbeats }
     }
 
     pub fn claims(&self) -> impl ExactSizeIterator<Item = &Claim> {
@@ -103,18 +110,55 @@ impl Snapshot {
         self.claims.find(kin, &kin.claims)
     }
 
+    pub fn other_provisioners_claim(&self, name: &str) -> Option<&Claim> {
+        self.other_claims.by_name.get(name).map(Arc::as_ref)
+    }
+
+    /// Whether a NodeClaim of any provisioner refers to this kin.
+    pub fn is_claimed(&self, kin: &Kin) -> bool {
+        !self.claims_of(kin).is_empty() || !self.other_claims.find(kin, &kin.claims).is_empty()
+    }
+
+    pub fn is_other_provisioners(&self, node: &Node) -> bool {
+        if self.other_claims.by_name.is_empty() {
+            return false;
+        }
+        let mut kin = Kin::of_node(node);
+        kin.claims.extend(node.owner.clone());
+        let is_named = |claim: &Arc<Claim>| claim.node_name.as_ref() == Some(&node.meta.name);
+        self.claims_of(&kin).is_empty() && (self.is_claimed(&kin) || self.other_claims.by_name.values().any(is_named))
+    }
+
     pub fn nodes_of(&self, kin: &Kin) -> Vec<&Node> {
-        self.nodes.find(kin, &kin.nodes)
+        self.node_names(kin).into_iter().filter_map(|name| self.node(name)).collect()
+    }
+
+    /// A NodeClaim without a providerID may still have a Node: one that names it as its owner, or one whose Machine
+    /// has a hashed name, which keeps the NodeClaim's random suffix.
+    fn node_names<'a>(&'a self, kin: &'a Kin) -> BTreeSet<&'a str> {
+        let mut names = self.nodes.names(kin, &kin.nodes);
+        let Some(claim) = kin.unlaunched.as_ref().filter(|_| names.iter().all(|name| self.node(name).is_none())) else {
+            return names;
+        };
+        let suffix = claim.rfind('-').and_then(|at| claim.get(at..));
+        let has_suffix = |machine: &Name| suffix.is_some_and(|suffix| machine.lower().ends_with(suffix));
+        let of_machines = self.nodes.by_machine.iter().filter(|(machine, _)| has_suffix(machine));
+        let unowned = of_machines.flat_map(|(_, nodes)| nodes).filter_map(|name| self.node(name));
+        let unowned = unowned.filter(|node| node.owner.is_none());
+        let owned = self.nodes().filter(|node| node.owner.as_ref() == Some(claim));
+        names.extend(owned.chain(unowned).map(|node| node.meta.name.as_str()));
+        names
     }
 
     /// The claims and the Nodes that a last look has to ask for by name.
     pub fn names_around<'a>(&'a self, kin: &'a Kin) -> (BTreeSet<&'a str>, BTreeSet<&'a str>) {
-        (self.claims.names(kin, &kin.claims), self.nodes.names(kin, &kin.nodes))
+        let mut claims = self.claims.names(kin, &kin.claims);
+        claims.extend(self.other_claims.names(kin, &[]));
+        (claims, self.node_names(kin))
     }
 
     pub fn scopes_of<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> BTreeSet<Scope> {
-        let scopes: BTreeSet<_> =
-            nodes.into_iter().filter_map(|node| node.provider_id.as_ref()?.scope.as_ref()).collect();
+        let scopes: BTreeSet<_> = nodes.into_iter().filter_map(Node::scope).collect();
         scopes.into_iter().cloned().collect()
     }
 }

@@ -5,12 +5,13 @@ use std::time::Duration;
 use super::{Gap, Inventory, Kin, Listed, Looks, Snapshot};
 use crate::{
     model::{
-        azure::{Disk, Machine, Nic, Vm},
+        azure::{Disk, Machine, Nic, Tags, Vm},
         cluster::{Claim, Node, Pool},
         failure::{Cause, Failure},
         finding::Kind,
         id::{MachineId, Name},
-        ownership::{MachineShape, Owner},
+        naming::{self, MachineShape},
+        ownership::Owner,
         presence::{Doubt, Presence, Proof},
         time::{self, mins},
     },
@@ -23,8 +24,8 @@ const HEARTBEAT_LIVES: Duration = mins(1);
 pub enum Depth<'a> {
     /// Azure's lists answer what they can. A sweep between two inventories has none.
     Survey(Option<&'a Inventory>),
-    /// Only direct reads count.
-    LastLook,
+    /// Only direct reads count. The lists can still say which names to read.
+    LastLook(Option<&'a Inventory>),
 }
 
 #[derive(Clone, Copy)]
@@ -87,8 +88,10 @@ impl<'a> World<'a> {
         Ok(self.cluster.pools.as_ref()?.iter().find(|pool| pool.name.eq_ignore_ascii_case(name)))
     }
 
+    /// A time far ahead comes from a wrong clock, and would make a dead kubelet look live until then.
     pub fn heartbeat(&self, node: &Node) -> Result<Option<jiff::Timestamp>, Gap> {
-        Ok(self.cluster.heartbeats.as_ref()?.get(&node.meta.name).copied())
+        let renewed = self.cluster.heartbeats.as_ref()?.get(&node.meta.name).copied();
+        Ok(renewed.filter(|renewed| !time::is_far_ahead(*renewed, self.cluster.at)))
     }
 
     pub fn any_live(&self, nodes: &[&Node]) -> Result<bool, Gap> {
@@ -106,7 +109,7 @@ impl<'a> World<'a> {
     }
 
     pub fn vm_of_node(&self, node: &'a Node) -> Result<Sight<'a>, Gap> {
-        self.sight(node.provider_id.as_ref().and_then(|id| id.vm_in(&self.settings.scope)))
+        self.sight(node.vm_in(&self.settings.scope))
     }
 
     pub fn vm_of(&self, claim: &'a Claim) -> Result<Sight<'a>, Gap> {
@@ -115,7 +118,7 @@ impl<'a> World<'a> {
         let is_awaited = match proof.doubt(claim, self.policy.settle) {
             None => false,
             Some(Doubt::Settling { .. }) => true,
-            Some(Doubt::WhileCreating(id)) => self.machine(id)?.is_some_and(Machine::is_being_created),
+            Some(Doubt::WhileCreating(_)) => self.machine_of(claim)?.is_some_and(Machine::is_being_created),
         };
         Ok(if is_awaited { Sight::Awaited } else { sight })
     }
@@ -129,7 +132,7 @@ impl<'a> World<'a> {
     ) -> Result<Option<&'a T>, Gap> {
         match (direct.and_then(known), self.depth) {
             (Ok(found), _) => Ok(found.ok()),
-            (Err(gap), Depth::LastLook) => Err(gap),
+            (Err(gap), Depth::LastLook(_)) => Err(gap),
             (Err(_), Depth::Survey(inventory)) => list(inventory.ok_or(Gap::Deferred)?).get(name),
         }
     }
@@ -158,20 +161,65 @@ impl<'a> World<'a> {
         self.settings.machine_pool().map_or(Ok(None), |pool| self.machine(&MachineId { pool, name: name.clone() }))
     }
 
+    fn lists(&self) -> Option<&'a Inventory> {
+        let (Depth::Survey(lists) | Depth::LastLook(lists)) = self.depth;
+        lists
+    }
+
+    /// The Machine whose `resourceId`, in the list, is this VM.
+    pub fn listed_machine_of(&self, vm: &Name) -> Option<&'a Machine> {
+        let mut machines = self.lists()?.machines.iter().map(|(_, machine)| machine);
+        machines.find(|machine| machine.vm().is_some_and(|id| id.name == *vm))
+    }
+
+    /// The name of a Machine's VM: from its `resourceId`, else that of a listed VM whose name or tag fits it.
+    pub fn likely_vm_of(&self, machine: &'a Machine) -> Option<&'a Name> {
+        machine.vm().map(|id| &id.name).or_else(|| {
+            let fits = |(name, vm): &(&Name, &Vm)| {
+                MachineShape::parse(name).is_some_and(|shape| shape.machine == machine.id.name)
+                    || (vm.tags.claim.is_some() && vm.tags.claim == machine.tags.claim)
+            };
+            self.lists()?.vms.iter().find(fits).map(|(name, _)| name)
+        })
+    }
+
     /// The Machine that made the VM, NIC or disk of this name, if it is still there.
-    pub fn machine_behind(&self, name: &Name) -> Result<Option<&'a Machine>, Gap> {
-        let Some(shape) = MachineShape::parse(name) else { return Ok(None) };
-        let flags = "--cluster-resource-group and --machines-pool";
-        let pool = self.settings.pool_named(shape.pool).ok_or_else(|| unset("the Machines pool", flags))?;
-        self.machine(&MachineId { pool, name: shape.machine })
+    pub fn machine_behind(&self, name: &Name, tags: &Tags) -> Result<Option<&'a Machine>, Gap> {
+        let no_pool = || unset("the Machines pool", "--cluster-resource-group and --machines-pool");
+        if let Some(shape) = MachineShape::parse(name) {
+            let pool = self.settings.pool_named(shape.pool).ok_or_else(no_pool)?;
+            return self.machine(&MachineId { pool, name: shape.machine });
+        }
+        let Some(vm) = naming::windows_vm(name, tags) else { return Ok(None) };
+        let pool = self.settings.machine_pool().ok_or_else(no_pool)?;
+        let listed = self.listed_machine_of(&vm).map(|machine| machine.id.name.clone());
+        let name = listed.or_else(|| naming::windows_machine(&vm, &pool.name));
+        name.map_or(Ok(None), |name| self.machine(&MachineId { pool, name }))
     }
 
     pub fn machine_of(&self, claim: &Claim) -> Result<Option<&'a Machine>, Gap> {
         match (&claim.machine, self.settings.vm_of(claim)) {
             (Some(id), _) => self.machine(id),
-            (None, Some(vm)) => self.machine_behind(vm),
+            (None, Some(vm)) => self.machine_behind(vm, &Tags::default()),
             (None, None) => Ok(None),
         }
+    }
+
+    /// For a NodeClaim without a providerID, the lists add the Machine and the VM that are tagged with its name.
+    pub fn kin_of_claim(&self, claim: &Claim) -> Kin {
+        let mut kin = Kin::of_claim(claim);
+        let Some(lists) = self.lists().filter(|_| claim.provider_id.is_none()) else { return kin };
+        let is_tagged = |tags: &Tags| tags.claim.as_ref().is_some_and(|tag| tag.eq_ignore_ascii_case(&claim.meta.name));
+        let named = kin.machine.as_ref().and_then(|name| lists.machines.get(name).ok().flatten());
+        let machine = named.or_else(|| lists.machines.iter().map(|(_, it)| it).find(|it| is_tagged(&it.tags)));
+        let vm = match machine {
+            Some(machine) => self.likely_vm_of(machine),
+            None => lists.vms.iter().find(|(_, vm)| is_tagged(&vm.tags)).map(|(name, _)| name),
+        };
+        kin.machine = machine.map(|machine| machine.id.name.clone()).or(kin.machine);
+        kin.nodes.extend(machine.and_then(|machine| machine.node_name.clone()));
+        kin.vm = vm.cloned().or(kin.vm);
+        kin
     }
 
     /// The name of a VM's NIC or disk: its own, unless the lists show one that adds a suffix to it.
@@ -181,19 +229,29 @@ impl<'a> World<'a> {
         inventory.tagged().find(|(listed, name)| *listed == kind && is_of_vm(name)).map_or(vm, |(_, name)| name).clone()
     }
 
-    /// *Complete evidence*: nothing is an orphan unless the lists of VMs and Machines arrived whole.
-    pub fn owners_are_listed(&self) -> Result<(), Gap> {
+    /// Nothing is an orphan unless the list of VMs arrived whole, and that of Machines too if one could own it.
+    pub fn owners_are_listed(&self, may_have_machine: bool) -> Result<(), Gap> {
         if let Depth::Survey(Some(inventory)) = self.depth {
             inventory.vms.whole()?;
-            inventory.machines.whole()?;
+            if may_have_machine {
+                inventory.machines.whole()?;
+            }
         }
         Ok(())
+    }
+
+    /// Adds the Node that the NodeClaim's Machine names, if the Machine has been read or listed.
+    pub fn kin_of_claim_and_machine(&self, claim: &Claim) -> Kin {
+        let mut kin = self.kin_of_claim(claim);
+        let named = self.machine_of(claim).ok().flatten().and_then(|machine| machine.node_name.clone());
+        kin.nodes.extend(named.filter(|node| !kin.nodes.contains(node)));
+        kin
     }
 
     /// The kin of whatever has this kind and name, if anything has.
     pub fn kin(&self, kind: Kind, name: &str) -> Result<Option<Kin>, Gap> {
         Ok(match (kind, Name::new(name)) {
-            (Kind::Claim, _) => self.cluster.claim(name).map(Kin::of_claim),
+            (Kind::Claim, _) => self.cluster.claim(name).map(|claim| self.kin_of_claim_and_machine(claim)),
             (Kind::Node, _) => self.cluster.node(name).map(Kin::of_node),
             (_, None) => None,
             (Kind::Machine, Some(name)) => self.machine_named(&name)?.map(Kin::of_machine),

@@ -77,8 +77,24 @@ pub struct History {
     pub since: Option<Timestamp>,
     /// By the day, in UTC, on which the findings fell due.
     days: BTreeMap<Date, BTreeMap<Rule, Tally>>,
+    /// By the day, in UTC. 0.1.0 did not count them.
+    sweeps: BTreeMap<Date, Sweeps>,
     /// The latest of each fate, oldest first.
     pub cases: BTreeMap<Fate, VecDeque<Case>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Sweeps {
+    pub total: u64,
+    /// Those in which no list and no read failed. Any other may have missed a finding.
+    pub complete: u64,
+}
+
+impl Sweeps {
+    fn plus(self, other: Self) -> Self {
+        Self { total: self.total.saturating_add(other.total), complete: self.complete.saturating_add(other.complete) }
+    }
 }
 
 fn day(time: Timestamp) -> Date {
@@ -90,7 +106,18 @@ impl History {
         let start = time::before(now, KEPT_FOR);
         self.since = Some(self.since.unwrap_or(now).max(start));
         self.days.retain(|date, _| *date >= day(start));
+        self.sweeps.retain(|date, _| *date >= day(start));
         self.cases.values_mut().for_each(|cases| cases.retain(|case| case.due_at >= start));
+    }
+
+    pub fn count_sweep(&mut self, is_complete: bool, now: Timestamp) {
+        self.advance(now);
+        let today = self.sweeps.entry(day(now)).or_default();
+        *today = today.plus(Sweeps { total: 1, complete: is_complete.into() });
+    }
+
+    pub fn sweeps(&self) -> Sweeps {
+        self.sweeps.values().copied().fold(Sweeps::default(), Sweeps::plus)
     }
 
     fn count(&mut self, rule: Rule, due_at: Timestamp, more: Tally) {

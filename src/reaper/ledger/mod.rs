@@ -33,9 +33,13 @@ const ALWAYS_FIT: usize = FINDINGS_BYTES / 4096;
 #[serde(rename_all = "camelCase", default)]
 pub struct Ledger {
     pub sweeps: usize,
+    /// Whether the last sweep ran in a pod or under `--watch`, so that another will follow. 0.1.0 did not record it.
+    pub unattended: Option<bool>,
     pub settings: Option<Settings>,
     pub policy: Option<Policy>,
     pub inventoried: Option<Inventoried>,
+    /// Set while the list of Machines fails. It then has a pace of its own, so that it does not delay the others.
+    pub machines_inventoried: Option<Inventoried>,
     pub spent: Spent,
     /// By [`crate::model::finding::Finding::key`].
     pub findings: BTreeMap<String, Entry>,

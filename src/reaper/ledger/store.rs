@@ -8,6 +8,7 @@ use super::{Ledger, Unreadable, summary::Summary};
 use crate::{
     cluster::{Changes, Cluster, Record},
     model::{
+        command::Command,
         failure::{Cause, Failure},
         keys, text,
     },
@@ -20,8 +21,8 @@ const LEDGER_KEY: &str = "ledger.json";
 const SUMMARY_KEY: &str = "summary.json";
 const CONFIG_MAP_BYTES: usize = 1 << 20;
 
-pub fn annotate_command(namespace: &str, change: &str) -> String {
-    format!("kubectl annotate --overwrite -n {} configmap {NAME} {}", text::quote(namespace), text::quote(change))
+pub fn annotate_command(namespace: &str, change: &str) -> Command {
+    Command::kubectl(&["annotate", "--overwrite", "-n", namespace, "configmap", NAME, change])
 }
 
 /// What people tell the reaper through the ledger's annotations, which no chart or GitOps tool manages.

@@ -2,7 +2,7 @@
 
 use super::{Verdict, stalled_create};
 use crate::{
-    model::{azure::ProvisionMode, cluster::Claim, finding::Rule, ownership::MachineShape},
+    model::{azure::ProvisionMode, cluster::Claim, finding::Rule, naming::MachineShape},
     reaper::evidence::World,
 };
 
@@ -13,7 +13,13 @@ pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
         return Ok(None);
     }
     let Some(vm) = world.vm_of(claim)?.existing() else { return Ok(None) };
-    if !vm.state.is("Succeeded") || vm.bootstrapped || MachineShape::parse(&vm.id.name).is_some() {
+    // A VM with the billing extension alone was made in another provision mode, and joins by itself.
+    let was_finished = vm.bootstrapped || vm.has_billing_extension;
+    if !vm.state.is("Succeeded")
+        || was_finished
+        || vm.tags.claim.is_some()
+        || MachineShape::parse(&vm.id.name).is_some()
+    {
         return Ok(None);
     }
     let message =

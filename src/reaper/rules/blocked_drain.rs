@@ -1,38 +1,40 @@
 //! `blocked-drain`: a deleting object still holds work. We never drain, so we say what is in the way.
 
-use super::{Verdict, vm_id};
+use super::{Verdict, drain, keep, vm_id};
 use crate::{
     model::{
         cluster::{Claim, Meta, Node},
+        command::Command,
         finding::{Finding, Rule},
-        id::MachineId,
-        ownership::Target,
-        text::{count, quote, some_of},
+        reason::ReasonCode,
+        text::{count, some_of},
     },
     reaper::evidence::{Gap, Kin, Load, Sight, World},
 };
+
+const DELETES_VM: &str = "Last resort: this deletes the VM, with the pods and volumes that are still on it.";
 
 pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
     if !claim.meta.is_deleting() || world.settings.vm_of(claim).is_none() {
         return Ok(None);
     }
-    let nodes = world.cluster.nodes_of(&Kin::of_claim(claim));
+    let nodes = world.cluster.nodes_of(&world.kin_of_claim_and_machine(claim));
     let Some(node) = in_the_way(&nodes, Some(claim), || world.vm_of(claim), world)? else { return Ok(None) };
-    blocked(&claim.meta, node, claim.machine.as_ref(), world).map(Some)
+    blocked(&claim.meta, node, Some(claim), world).map(Some)
 }
 
 pub fn node<'a>(node: &'a Node, world: &World<'a>) -> Verdict {
-    if !node.meta.is_deleting() || !node.meta.has_karpenter_finalizer() {
+    // Other provisioners use the same finalizer, on the Nodes of scale sets.
+    let is_of_scale_set = node.provider_id.as_ref().is_some_and(|id| id.vm.is_none());
+    if !node.meta.is_deleting() || !node.meta.has_karpenter_finalizer() || is_of_scale_set {
         return Ok(None);
     }
     let claims = world.cluster.claims_of(&Kin::of_node(node));
     if claims.iter().any(|claim| claim.meta.is_deleting()) {
         return Ok(None);
     }
-    let delete_claims = claims.iter().map(|claim| claim.meta.delete_command());
     if in_the_way(&[node], None, || world.vm_of_node(node), world)?.is_some() {
-        let machine = claims.iter().find_map(|claim| claim.machine.as_ref());
-        return Ok(Some(blocked(&node.meta, node, machine, world)?.ended_by(delete_claims)));
+        return blocked(&node.meta, node, claims.first().copied(), world).map(Some);
     }
     // Karpenter deletes no VM for a Node with two claims, and none at all when it is gone.
     if claims.is_empty() || world.vm_of_node(node)?.existing().is_none() {
@@ -42,7 +44,7 @@ pub fn node<'a>(node: &'a Node, world: &World<'a>) -> Verdict {
     let message = format!("Deleting and empty, but its VM stays while its claim is not deleting: {names}.");
     let finding =
         Finding::new(Rule::BlockedDrain, &node.meta, message).because(Some("a claim that is not deleting".to_owned()));
-    Ok(Some(finding.ended_by(delete_claims)))
+    Ok(Some(finding.ended_by(claims.iter().map(|claim| claim.meta.delete_command()))))
 }
 
 /// The Node that holds work, unless its VM is gone or going. A live Node needs no word from Azure.
@@ -64,33 +66,47 @@ fn in_the_way<'a>(
     Ok(world.busy(nodes, claim, vm)?.first().copied())
 }
 
-fn blocked<'a>(object: &Meta, node: &'a Node, machine: Option<&MachineId>, world: &World<'a>) -> Result<Finding, Gap> {
+fn blocked<'a>(object: &Meta, node: &'a Node, claim: Option<&Claim>, world: &World<'a>) -> Result<Finding, Gap> {
     let load = world.load(node)?;
     let (cause, obstacles) = obstacles(node, &load);
-    let age = world.ago(object.deleting_since.unwrap_or(object.created));
-    let mut message = format!("Deleting for {age}, but Node {} {}.", node.meta.name, obstacles.join("; "));
-    let id = vm_id(world, node.provider_id.as_ref().and_then(|id| id.vm_in(&world.settings.scope)));
-
-    let mut commands = Vec::new();
-    let has_work = load.pods.iter().any(|pod| pod.is_work);
-    if has_work || !node.fenced {
-        commands.push(drain_command(node, load.budgets.iter().any(|budget| budget.disruptions_allowed < 1), world)?);
-    }
-    if !node.meta.is_deleting() {
-        commands.push(node.meta.delete_command());
-    }
+    let since = object.deleting_since.unwrap_or(object.created);
+    let message = format!("Deleting for {}, but Node {} {}.", world.ago(since), node.meta.name, obstacles.join("; "));
+    let mut commands = drain::commands(node, since, world)?;
     // No drain moves a protected DaemonSet pod, or a volume that stays after its pod has gone.
-    let needs_more = load.pods.iter().any(|pod| !pod.is_work) || (!has_work && node.fenced && node.meta.is_deleting());
-    let listed = id.as_ref().and_then(|id| world.vm(&id.name).ok().flatten());
-    if needs_more {
-        if listed.is_some_and(|vm| vm.deletes_data_disks) {
-            message.push_str(" Deleting its VM would delete a data disk too.");
-        }
-        let vm = id.clone().map(|id| Target::Vm { id, force: false });
-        let machine = machine.filter(|id| !matches!(world.machine(id), Ok(None)));
-        commands.extend(machine.cloned().map(Target::Machine).or(vm).as_ref().map(Target::delete_command));
+    let is_past_draining = node.fenced && node.meta.is_deleting() && !load.pods.iter().any(|pod| pod.is_work);
+    if is_past_draining && drain::is_overdue(since, world) {
+        // Without Azure's answer the report still stands, and offers no delete.
+        commands.extend(delete_instance(object, node, claim, world).unwrap_or_default());
     }
+    let id = vm_id(world, node.vm_in(&world.settings.scope));
     Ok(Finding::new(Rule::BlockedDrain, object, message).about(id).because(Some(cause)).ended_by(commands))
+}
+
+/// The command that deletes the Node's Machine or VM, if that is provably ours and nothing protects it.
+fn delete_instance<'a>(
+    object: &Meta,
+    node: &'a Node,
+    claim: Option<&Claim>,
+    world: &World<'a>,
+) -> Result<Vec<Command>, Gap> {
+    let vm = node.vm_in(&world.settings.scope).map_or(Ok(None), |name| world.vm(name))?;
+    let machine = match (claim, vm) {
+        (Some(claim), _) => world.machine_of(claim)?,
+        (None, Some(vm)) => world.machine_behind(&vm.id.name, &vm.tags)?,
+        (None, None) => None,
+    };
+    let owned = match (machine, vm) {
+        _ if world.settings.doubt().is_some() => return Ok(Vec::new()),
+        (Some(machine), _) => world.owner()?.machine(machine),
+        (None, Some(vm)) => world.owner()?.vm(vm, claim.map(|claim| claim.meta.name.as_str())),
+        (None, None) => return Ok(Vec::new()),
+    };
+    Ok(match (keep::whole_node(&Kin::of_node(node), vm, machine, world)?, owned) {
+        (Some(protection), _) if protection.code == ReasonCode::Kept => Vec::new(),
+        (_, Err(_)) => vec![super::unrecognised::way_out(object)],
+        (Some(protection), Ok(_)) => protection.commands,
+        (None, Ok(owned)) => vec![owned.target().delete_command().last_resort(DELETES_VM)],
+    })
 }
 
 /// The chief obstacle, and all of them.
@@ -123,18 +139,4 @@ fn obstacles(node: &Node, Load { pods, budgets, volumes, .. }: &Load<'_>) -> (St
         None => "pods that are still there".to_owned(),
     };
     (cause, all)
-}
-
-pub fn drain_command(node: &Node, past_budgets: bool, world: &World<'_>) -> Result<String, Gap> {
-    let mut command =
-        format!("kubectl drain {} --ignore-daemonsets --delete-emptydir-data --force", quote(&node.meta.name));
-    // No kubelet is there to confirm that a pod has stopped, so a graceful delete would never end.
-    let is_dead = !world.any_live(&[node])?;
-    if past_budgets || is_dead {
-        command.push_str(" --disable-eviction");
-    }
-    if is_dead {
-        command.push_str(" --grace-period=0");
-    }
-    Ok(command)
 }

@@ -13,7 +13,7 @@ pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
     let sight = world.vm_of(claim)?;
     let (state, error) = match sight {
         // `Failed` is about the last operation. A VM that runs may yet join.
-        Sight::Exists(vm) if vm.state.is("Failed") && !vm.is_running() => (describe(sight), vm.error.as_ref()),
+        Sight::Exists(vm) if vm.state.is("Failed") && !vm.may_be_running() => (describe(sight), vm.error.as_ref()),
         _ => match world.machine_of(claim)?.filter(|machine| machine.state.is("Failed")) {
             Some(machine) => (format!("Machine {} is Failed", machine.id.name), machine.error.as_ref()),
             None if matches!(sight, Sight::Gone(..)) => (describe(sight), None),

@@ -1,6 +1,6 @@
 //! `missing-node`, `stopped-vm` and `uninitialized-node`: a VM is paid for and of no use. Only a person knows why.
 
-use super::{Verdict, billed, describe, silence, stalled_create, vm_id};
+use super::{Verdict, billed, describe, drain, silence, stalled_create, vm_id};
 use crate::{
     model::{
         azure::Vm,
@@ -18,7 +18,7 @@ pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
     }
     let report = |rule, message, vm: Option<&Vm>| {
         let finding = Finding::new(rule, &claim.meta, message).about(vm_id(world, Some(name))).wasting(billed(vm));
-        Ok(Some(finding.ended_by([claim.meta.delete_command()])))
+        finding.ended_by([claim.meta.delete_command()])
     };
     if !world.any_live(&nodes)? {
         let sight = world.vm_of(claim)?;
@@ -26,11 +26,11 @@ pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
             Sight::Gone(..) | Sight::NotInScope => return Ok(None),
             Sight::Exists(vm) if vm.is_stopped() => {
                 let message = format!("{}, and {}.", describe(sight), silence(&nodes, world)?);
-                return report(Rule::StoppedVm, message, Some(vm));
+                return Ok(Some(report(Rule::StoppedVm, message, Some(vm))));
             }
             Sight::Exists(vm) if nodes.is_empty() => {
                 let message = format!("Registered, but its Node is gone while {}.", describe(sight));
-                return report(Rule::MissingNode, message, Some(vm));
+                return Ok(Some(report(Rule::MissingNode, message, Some(vm))));
             }
             Sight::Exists(_) | Sight::Awaited => {}
         }
@@ -48,5 +48,12 @@ pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
             format!("Has a Node, but Karpenter has not registered it after {}. Is Karpenter running?", world.ago(since))
         }
     };
-    report(Rule::UninitializedNode, message, world.vm(name).ok().flatten())
+    let finding = report(Rule::UninitializedNode, message, world.vm(name).ok().flatten());
+    // Karpenter does not drain the Node of a NodeClaim that it has not registered.
+    for node in nodes.iter().filter(|_| !claim.is_registered()) {
+        if world.load(node)?.pods.iter().any(|pod| pod.is_work) {
+            return Ok(Some(Finding { commands: drain::commands(node, since, world)?, ..finding }));
+        }
+    }
+    Ok(Some(finding))
 }

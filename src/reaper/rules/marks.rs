@@ -1,39 +1,16 @@
-//! `scale-up-frozen`, `foreign-finalizer` and `standing-override`: reports that need only the object itself.
-
-use std::time::Duration;
+//! `foreign-finalizer` and `standing-override`: reports that need only the object itself.
 
 use serde_json::json;
 
 use super::Verdict;
 use crate::{
     model::{
-        cluster::{Claim, Meta},
-        finding::{Finding, Rule, release_command},
+        cluster::Meta,
+        finding::{Finding, Rule},
         keys, text,
-        time::mins,
     },
     reaper::evidence::World,
 };
-
-/// A usual launch takes seconds.
-const FROZEN_AFTER: Duration = mins(1);
-
-pub fn scale_up_frozen<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
-    let Claim { meta, provider_id: None, launch_error, .. } = claim else { return Ok(None) };
-    if world.age(meta.created) <= FROZEN_AFTER {
-        return Ok(None);
-    }
-    let mut message = format!(
-        "Has had no providerID for {}. Karpenter adds no node while any claim lacks one.",
-        world.ago(meta.created)
-    );
-    message.extend(launch_error.iter().map(|error| format!(" Its launch says: {error}")));
-    let commands = [
-        (!meta.is_deleting()).then(|| meta.delete_command()),
-        meta.has_karpenter_finalizer().then(|| release_command(&meta.name)),
-    ];
-    Ok(Some(Finding::new(Rule::ScaleUpFrozen, meta, message).ended_by(commands.into_iter().flatten())))
-}
 
 /// `foreign-finalizer` on an object that is deleting, `standing-override` on one that is not.
 pub fn on(object: &Meta, world: &World<'_>) -> Verdict {
@@ -52,11 +29,8 @@ fn foreign_finalizer(object: &Meta, age: &str) -> Option<Finding> {
         let path = format!("/metadata/finalizers/{at}");
         [json!({"op": "test", "path": path, "value": finalizer}), json!({"op": "remove", "path": path})]
     });
-    let command = format!(
-        "kubectl patch {} --type=json -p {}",
-        object.kubectl(),
-        text::quote(&json!(Vec::from_iter(steps)).to_string())
-    );
+    let patch = json!(Vec::from_iter(steps)).to_string();
+    let command = object.kubectl("patch").with(&["--type=json", "-p", &patch]).destructive();
     let message = format!(
         "Deleting for {age}, and held by a finalizer that is not Karpenter's: {names}. Ask its controller first."
     );
@@ -65,6 +39,6 @@ fn foreign_finalizer(object: &Meta, age: &str) -> Option<Finding> {
 
 fn standing_override(object: &Meta) -> Option<Finding> {
     let message = format!("Exempt from the gate by {}: {}", keys::OVERRIDE, object.overridden.as_ref()?);
-    let command = format!("kubectl annotate {} {}-", object.kubectl(), keys::OVERRIDE);
+    let command = object.kubectl("annotate").with(&[&format!("{}-", keys::OVERRIDE)]);
     Some(Finding::new(Rule::StandingOverride, object, message).ended_by([command]))
 }

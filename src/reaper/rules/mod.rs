@@ -2,6 +2,7 @@
 
 mod abandoned_create;
 mod blocked_drain;
+mod drain;
 mod failed_create;
 mod ghost_node;
 mod idle_vm;
@@ -10,9 +11,11 @@ mod marks;
 mod orphan_disk;
 mod orphan_nic;
 mod orphan_vm;
+mod scale_up_frozen;
 mod stalled_create;
 mod stalled_termination;
 mod stuck_finalizer;
+mod unlaunched;
 mod unrecognised;
 
 use super::evidence::{Depth, Gap, Sight, World};
@@ -42,7 +45,7 @@ const NODE_RULES: &[(Rule, Check<Node>)] =
 
 /// Each that matches is reported.
 const CLAIM_REPORTS: &[Check<Claim>] =
-    &[marks::scale_up_frozen, blocked_drain::claim, idle_vm::claim, unrecognised::claim, |claim, world| {
+    &[scale_up_frozen::claim, blocked_drain::claim, idle_vm::claim, unrecognised::claim, |claim, world| {
         marks::on(&claim.meta, world)
     }];
 const NODE_REPORTS: &[Check<Node>] =
@@ -98,7 +101,10 @@ pub fn examine(kind: Kind, name: &str, world: &World<'_>) -> Examination {
     let mut all = Examination::default();
     match (kind, kind.is_in_azure().then(|| Name::new(name)).flatten()) {
         (Kind::Claim, _) => all.object(world.cluster.claim(name), CLAIM_RULES, CLAIM_REPORTS, world),
-        (Kind::Node, _) => all.object(world.cluster.node(name), NODE_RULES, NODE_REPORTS, world),
+        (Kind::Node, _) => {
+            let node = world.cluster.node(name).filter(|node| !world.cluster.is_other_provisioners(node));
+            all.object(node, NODE_RULES, NODE_REPORTS, world)
+        }
         (Kind::Machine, Some(name)) => all.resource(world.machine_named(&name), orphan_vm::machine, world),
         (Kind::Vm, Some(name)) => all.resource(world.vm(&name), orphan_vm::vm, world),
         (Kind::Nic, Some(name)) => all.resource(world.nic(&name), orphan_nic::nic, world),
@@ -137,6 +143,6 @@ fn silence(nodes: &[&Node], world: &World<'_>) -> Result<String, Gap> {
     let Some(node) = nodes.first() else { return Ok("it has no Node".to_owned()) };
     Ok(match world.heartbeat(node)? {
         Some(last) => format!("Node {} has sent no heartbeat for {}", node.meta.name, world.ago(last)),
-        None => format!("Node {} is not Ready and has no Lease", node.meta.name),
+        None => format!("Node {} is not Ready and has no usable Lease", node.meta.name),
     })
 }

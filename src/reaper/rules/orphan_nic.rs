@@ -30,15 +30,16 @@ pub fn leftover(
     world: &World<'_>,
 ) -> Verdict {
     let kin = Kin::of_resource(&id.name, tags);
-    if !world.cluster.claims_of(&kin).is_empty() {
+    if world.cluster.is_claimed(&kin) {
         return Ok(None);
     }
     let owned = match own(world.owner()?) {
         Ok(owned) => owned,
         Err(why) => return Ok(unrecognised::resource(subject, id, &why)),
     };
-    world.owners_are_listed()?;
-    if kin.vm.as_ref().map_or(Ok(None), |vm| world.vm(vm))?.is_some() || world.machine_behind(&id.name)?.is_some() {
+    world.owners_are_listed(kin.machine.is_some() || tags.claim.is_some())?;
+    if kin.vm.as_ref().map_or(Ok(None), |vm| world.vm(vm))?.is_some() || world.machine_behind(&id.name, tags)?.is_some()
+    {
         return Ok(None);
     }
     let kept = keep::annotated(&kin, tags.pool.as_deref(), world)?.or(keep::tagged(subject.kind.noun(), tags));

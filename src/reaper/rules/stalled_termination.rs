@@ -1,18 +1,20 @@
 //! `stalled-termination`: a deleting claim's VM holds no work, and still nobody has deleted it.
 
-use super::{Verdict, billed, describe, keep, unrecognised, vm_id};
+use super::{Verdict, billed, describe, keep, orphan_vm, unrecognised, vm_id};
 use crate::{
     model::{
+        azure::MachineResource,
         cluster::Claim,
-        finding::{Action, Exemption, Finding, Rule},
-        ownership::Target,
+        finding::{Action, Finding, Protection, Rule},
+        naming::MachineShape,
+        reason::ReasonCode,
     },
-    reaper::evidence::{Kin, World},
+    reaper::evidence::World,
 };
 
 pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
     let (Some(since), Some(name)) = (claim.meta.deleting_since, world.settings.vm_of(claim)) else { return Ok(None) };
-    let kin = Kin::of_claim(claim);
+    let kin = world.kin_of_claim_and_machine(claim);
     let nodes = world.cluster.nodes_of(&kin);
     // A drain can rightly take days, and costs no call to Azure while its Node lives.
     if world.any_live(&nodes)? && !world.busy(&nodes, Some(claim), None)?.is_empty() {
@@ -25,34 +27,37 @@ pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
     }
 
     let machine = world.machine_of(claim)?;
-    let (owned, by_hand, state) = match (machine, vm) {
+    let (owned, noun, state) = match (machine, vm) {
         (Some(machine), _) => (
             world.owner()?.machine(machine),
-            Target::Machine(machine.id.clone()),
+            "Machine",
             format!("Machine {} is {} and {}", machine.id.name, machine.state, describe(sight)),
         ),
-        (None, Some(vm)) => (
-            world.owner()?.vm(vm, Some(&claim.meta.name)),
-            Target::Vm { id: vm.id.clone(), force: false },
-            describe(sight),
-        ),
+        (None, Some(vm)) => (world.owner()?.vm(vm, Some(&claim.meta.name)), "VM", describe(sight)),
         (None, None) => return Ok(None),
     };
     let message = format!("Deleting for {} with no work left on it, but {state}.", world.ago(since));
     let finding = Finding::new(Rule::StalledTermination, &claim.meta, message)
         .about(vm_id(world, Some(name)))
         .wasting(billed(vm));
+    let not_ours =
+        |why: String| Protection::new(ReasonCode::NotOwned, why).fixed_by([unrecognised::way_out(&claim.meta)]);
 
     // The Nodes above are those of the claim's VM. They say nothing of a Machine that stands for another.
-    let is_of_another_vm = machine.and_then(|machine| machine.vm.as_ref()).is_some_and(|other| other.name != *name);
-    Ok(Some(match owned {
-        _ if is_of_another_vm => {
-            let command = [claim.meta.override_command("its Machine stands for another VM")];
-            finding.unless(Some(Exemption::Unsafe("its Machine stands for another VM".to_owned()))).ended_by(command)
-        }
-        Ok(owned) => finding.doing(Action::DeleteResource(owned)).unless(keep::whole_node(&kin, vm, machine, world)?),
-        Err(why) => finding
-            .unless(Some(Exemption::Unsafe(format!("the {} is not provably ours: {why}", by_hand.kind().noun()))))
-            .ended_by([unrecognised::way_out(&claim.meta, &why, &by_hand)]),
-    }))
+    if machine.and_then(|machine| machine.vm()).is_some_and(|other| other.name != *name) {
+        return Ok(Some(finding.unless(Some(not_ours("its Machine stands for another VM".to_owned())))));
+    }
+    let owned = match owned {
+        Ok(owned) => owned,
+        Err(why) => return Ok(Some(finding.unless(Some(not_ours(format!("the {noun} is not provably ours: {why}")))))),
+    };
+    let is_vm_unknown = machine.is_some_and(|machine| match machine.resource {
+        MachineResource::Vm(_) => false,
+        // The name of the NodeClaim's VM can still show that it is this Machine's.
+        MachineResource::NotGiven => MachineShape::parse(name).is_none_or(|shape| shape.machine != machine.id.name),
+        MachineResource::Unrecognised => true,
+    });
+    let unknown_vm = is_vm_unknown.then(|| orphan_vm::vm_is_unknown(&owned));
+    let finding = finding.doing(Action::DeleteResource(owned));
+    Ok(Some(finding.unless(keep::whole_node(&kin, vm, machine, world)?).unless(unknown_vm)))
 }

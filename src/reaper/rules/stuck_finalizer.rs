@@ -1,6 +1,6 @@
 //! `stuck-finalizer`: a deleting object whose VM is gone has nothing left to wait for.
 
-use super::{Verdict, describe, keep, silence, vm_id};
+use super::{Verdict, describe, keep, silence, unlaunched, vm_id};
 use crate::{
     model::{
         cluster::{Claim, Meta, Node},
@@ -19,8 +19,11 @@ pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
     }
     let kin = Kin::of_claim(claim);
     if claim.provider_id.is_none() {
-        let finding = release(&claim.meta, "it never launched", vec![claim.meta.clone()], world);
-        return Ok(Some(finding.unless(keep::annotated(&kin, None, world)?)));
+        let instance = unlaunched::instance(claim, world)?;
+        let evidence =
+            if instance.vm.is_some() { "it has no providerID and no Node in use" } else { "it never launched" };
+        let finding = release(&claim.meta, evidence, vec![claim.meta.clone()], world).unless(instance.protection);
+        return Ok(instance.busy_node.is_none().then_some(finding));
     }
     let nodes = world.cluster.nodes_of(&kin);
     if world.any_live(&nodes)? {
@@ -29,8 +32,7 @@ pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
     let sight @ Sight::Gone(vm, _) = world.vm_of(claim)? else { return Ok(None) };
 
     // The proof is about this VM alone, so a Node that only shares a name with it is left be.
-    let is_of_vm =
-        |node: &&&Node| node.provider_id.as_ref().is_none_or(|id| id.vm_in(&world.settings.scope) == Some(vm));
+    let is_of_vm = |node: &&&Node| node.provider_id.is_none() || node.vm_in(&world.settings.scope) == Some(vm);
     let dead = nodes.iter().filter(is_of_vm).map(|node| &node.meta).filter(|node| is_held(node) || !node.is_deleting());
     let evidence = format!("{} and {}", describe(sight), silence(&nodes, world)?);
     let finding = release(&claim.meta, &evidence, dead.chain([&claim.meta]).cloned().collect(), world);

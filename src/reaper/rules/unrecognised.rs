@@ -1,10 +1,11 @@
 //! `unrecognised`: something looks like our business but is of a kind that we don't know. We don't guess.
 
-use super::Verdict;
+use super::{Verdict, keep};
 use crate::{
     model::{
-        azure::Machine,
+        azure::{Machine, Vm},
         cluster::{Claim, Meta, Node},
+        command::Command,
         finding::{Finding, Rule, Subject},
         id::ResourceId,
         ownership::{NotOurs, Target},
@@ -15,30 +16,31 @@ use crate::{
 
 pub fn resource(subject: Subject, id: &ResourceId, why: &NotOurs) -> Option<Finding> {
     let message = format!("Has our tag and no claim, but {why}, so it is left alone.");
-    (*why == NotOurs::UnknownShape).then(|| Finding::new(Rule::Unrecognised, subject, message).about(Some(id)))
+    matches!(why, NotOurs::UnknownShape | NotOurs::PartsNamedDifferently)
+        .then(|| Finding::new(Rule::Unrecognised, subject, message).about(Some(id)))
 }
 
-/// Frees an object that waits for something that is not ours. What another cluster has marked as its own may have
-/// a Node and pods there, so we never suggest deleting it.
-pub fn way_out(object: &Meta, why: &NotOurs, target: &Target) -> String {
-    match why {
-        NotOurs::OtherCluster(_) | NotOurs::Elsewhere => object.override_command("its VM belongs to another cluster"),
-        NotOurs::Untagged | NotOurs::UnknownShape | NotOurs::Excluded => target.delete_command(),
-    }
+/// Frees an object that waits for a VM that is not ours. That VM may run someone else's work, so we never suggest
+/// deleting it.
+pub fn way_out(object: &Meta) -> Command {
+    object.override_command("its VM is not provably ours")
 }
 
 /// Our VM has no claim, and a Machine that `orphan-vm` will never delete.
-pub fn behind_machine(subject: Subject, vm: &ResourceId, machine: &Machine, world: &World<'_>) -> Verdict {
+pub fn behind_machine(subject: Subject, vm: &Vm, machine: &Machine, world: &World<'_>) -> Verdict {
     let (why, is_foreign) = match world.owner()?.machine(machine) {
         Ok(_) if world.settings.machine_pool().as_ref() == Some(&machine.id.pool) => return Ok(None),
         Ok(_) => (format!("it is in the pool {}, which we don't list", machine.id.pool.name), false),
         Err(why) => (why.to_string(), why != NotOurs::Untagged),
     };
     let message = format!("Has our tag and no claim, but its Machine {} is left alone: {why}.", machine.id.name);
-    let nodes = world.cluster.nodes_of(&Kin::of_machine(machine));
-    let may_go = !is_foreign && world.busy(&nodes, None, None)?.is_empty();
+    let mut kin = Kin::of_resource(&vm.id.name, &vm.tags);
+    kin.extend(Kin::of_machine(machine));
+    let may_go = !is_foreign
+        && world.busy(&world.cluster.nodes_of(&kin), None, None)?.is_empty()
+        && keep::whole_node(&kin, Some(vm), Some(machine), world)?.is_none();
     let command = may_go.then(|| Target::Machine(machine.id.clone()).delete_command());
-    Ok(Some(Finding::new(Rule::Unrecognised, subject, message).about(Some(vm)).ended_by(command)))
+    Ok(Some(Finding::new(Rule::Unrecognised, subject, message).about(Some(&vm.id)).ended_by(command)))
 }
 
 /// A deleting claim that no rule can look into.
@@ -67,6 +69,6 @@ pub fn node<'a>(node: &'a Node, world: &World<'a>) -> Verdict {
         return Ok(None);
     }
     let message = format!("Deleting and empty, but held by VM {}, which is not provably ours: {why}.", vm.id.name);
-    let command = way_out(&node.meta, &why, &Target::Vm { id: vm.id.clone(), force: false });
+    let command = way_out(&node.meta);
     Ok(Some(Finding::new(Rule::Unrecognised, &node.meta, message).about(Some(&vm.id)).ended_by([command])))
 }

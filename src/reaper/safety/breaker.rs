@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use crate::{
     model::{
+        command::Command,
         keys, text,
         time::{self, mins},
     },
@@ -21,7 +22,7 @@ pub const WINDOW: Duration = mins(60);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Trip {
     pub message: String,
-    pub command: String,
+    pub command: Command,
 }
 
 /// Notes when a finding comes before the breaker. One that was observed or kept while a person approved others
@@ -55,6 +56,6 @@ pub fn trip(
             "the breaker holds {}: {total} are due or were deleted in the past hour, and --max-deletions is {limit}",
             text::count(held.count(), "orphan")
         ),
-        command: ledger::annotate_command(namespace, &format!("{}={latest}", keys::APPROVED)),
+        command: ledger::annotate_command(namespace, &format!("{}={latest}", keys::APPROVED)).destructive(),
     })
 }

@@ -22,7 +22,7 @@ use crate::{
         time::secs,
     },
     simulation::{
-        env::Fault,
+        env::{Fault, Feature},
         world::{Chain, Lists},
     },
 };
@@ -45,6 +45,9 @@ impl Process {
         let (verb, patience) =
             if operation.is_delete() { (Verb::Write, Duration::ZERO) } else { (Verb::Read, PATIENCE) };
         let vm = name.filter(|_| operation == Operation::GetVm);
+        if self.job == Job::Gate && self.shared.lock().world.env.strikes(Fault::SpentGate, 15) {
+            return Err(Failure::new(Cause::Paced, "a script has spent the gate's share", ""));
+        }
         let wait = self.budget.lock().take(operation, vm, patience, self.clock())?;
         pass(wait).await;
         let result = self.call((Server::Azure, verb), (&operation, name.map_or("", Name::as_str)), effect).await;
@@ -77,22 +80,46 @@ impl Process {
             let presence = found.map(|found| Presence::Exists(Ok(found))).or_else(|| proof().map(Presence::Gone));
             presence.ok_or_else(|| Failure::new(Cause::Missing, format!("Azure answered 404 {code}"), ""))
         });
-        answer.await.unwrap_or_else(Presence::Unknown)
+        if self.job != Job::Gate || kind != Kind::Vm {
+            return answer.await.unwrap_or_else(Presence::Unknown);
+        }
+        let note = |is_answered: Option<bool>| {
+            let State { world, judge, .. } = &mut *self.shared.lock();
+            judge.gate_read(world.index_of(name.as_str()).expect("a chain's name"), is_answered, world.env.now);
+        };
+        note(None);
+        let answer = answer.await;
+        note(Some(!answer.as_ref().is_err_and(|failure| failure.cause != Cause::Paced)));
+        answer.unwrap_or_else(Presence::Unknown)
     }
 
-    async fn list<T>(&self, kind: Kind, pick: fn(Lists) -> Vec<T>) -> Listing<T> {
-        let items = self.send(Operation::listing(kind).unwrap(), None, |State { world, .. }| {
-            let mut items = pick(world.stale_lists.as_ref().map_or_else(|| world.lists(), |stale| stale.copy.clone()));
-            if world.env.strikes(Fault::EmptyList, 15) {
-                items.clear();
-            } else if world.env.strikes(Fault::PartialList, 25) {
-                items.retain(|_| world.env.dice.bool());
+    /// Each page is a call of its own, so the world moves on and faults strike between two pages.
+    async fn list<T>(&self, kind: Kind, pick: fn(Lists) -> Vec<T>, name: fn(&T) -> &Name) -> Listing<T> {
+        let pages = {
+            let env = &mut self.shared.lock().world.env;
+            if env.draws(Feature::SeveralPages, 10) { env.dice.usize(2..=3) } else { 1 }
+        };
+        let mut items = Ok(Vec::new());
+        for page in 0..pages {
+            let Ok(all) = &mut items else { break };
+            let answer = self.send(Operation::listing(kind).unwrap(), None, |State { world, .. }| {
+                let lists = world.stale_lists.as_ref().map_or_else(|| world.lists(), |stale| stale.copy.clone());
+                let mut items = pick(lists);
+                items.retain(|item| world.index_of(name(item).as_str()).is_some_and(|index| index % pages == page));
+                if world.env.strikes(Fault::EmptyList, 15) {
+                    items.clear();
+                } else if world.env.strikes(Fault::PartialList, 25) {
+                    items.retain(|_| world.env.dice.bool());
+                }
+                Ok(items)
+            });
+            match answer.await {
+                Ok(more) => all.extend(more),
+                Err(failure) => items = Err(failure),
             }
-            Ok(items)
-        });
-        let items = items.await;
+        }
         self.told.lock().lists.insert(kind, items.is_ok());
-        Listing { pages: 1, ..Listing::of(items) }
+        Listing { pages: pages.try_into().unwrap(), ..Listing::of(items) }
     }
 }
 
@@ -117,21 +144,23 @@ impl Azure for Process {
 
     /// A list has neither power states nor extensions.
     async fn vms(&self, _: &Scope) -> Listing<Vm> {
-        let trimmed =
-            |lists: Lists| lists.0.into_iter().map(|vm| Vm { power: None, bootstrapped: false, ..vm }).collect();
-        self.list(Kind::Vm, trimmed).await
+        let trim =
+            |vm| Vm { has_statuses: false, power: None, bootstrapped: false, has_billing_extension: false, ..vm };
+        let pick: fn(Lists) -> Vec<Vm> = |lists| lists.0;
+        let Listing { items, unreadable, pages } = self.list(Kind::Vm, pick, |vm| &vm.id.name).await;
+        Listing { items: items.map(|vms| vms.into_iter().map(trim).collect()), unreadable, pages }
     }
 
     async fn nics(&self, _: &Scope) -> Listing<Nic> {
-        self.list(Kind::Nic, |lists| lists.1).await
+        self.list(Kind::Nic, |lists| lists.1, |nic| &nic.id.name).await
     }
 
     async fn disks(&self, _: &Scope) -> Listing<Disk> {
-        self.list(Kind::Disk, |lists| lists.2).await
+        self.list(Kind::Disk, |lists| lists.2, |disk| &disk.id.name).await
     }
 
     async fn machines(&self, _: &MachinePool) -> Listing<Machine> {
-        self.list(Kind::Machine, |lists| lists.3).await
+        self.list(Kind::Machine, |lists| lists.3, |machine| &machine.id.name).await
     }
 
     async fn delete(&self, resource: &Owned) -> Result<(), Failure> {

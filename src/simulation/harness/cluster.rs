@@ -44,11 +44,20 @@ pub fn system_node(env: &mut Env, group: &str) -> Arc<Node> {
     Arc::new(Node {
         meta: new_meta(env, Kind::Node, "system", None),
         provider_id: ProviderId::parse(&format!("azure://{set}/system/virtualMachines/0")),
+        vm_by_name: None,
+        owner: None,
+        is_hosted: false,
         ready: true,
         fenced: false,
         made_by_karpenter: false,
         volumes: vec![],
     })
+}
+
+/// A system Node of AKS Automatic, which lies in another resource group.
+pub fn hosted_node(env: &mut Env) -> Arc<Node> {
+    let node = (*system_node(env, "hobo")).clone();
+    Arc::new(Node { meta: new_meta(env, Kind::Node, "hosted", None), is_hosted: true, ..node })
 }
 
 fn renewal(host: &Host, env: &Env) -> Timestamp {
@@ -70,13 +79,14 @@ impl Process {
 
     /// A resident reaper may have them from its watch.
     async fn objects(&self, what: &str, source: Source) -> Result<Objects, Failure> {
-        let effect = |State { world, system_nodes: [ours, other], .. }: &mut State| {
+        let effect = |State { world, system_nodes: [ours, other], hosted_node, .. }: &mut State| {
             let (claims, mut nodes) = match (self.job, &world.stale_watch) {
                 (Job::Stray, _) => return Ok((vec![], vec![other.clone()])),
                 (Job::Resident, Some(stale)) if source == Source::Any => stale.copy.clone(),
                 _ => world.objects(),
             };
             nodes.push(ours.clone());
+            nodes.extend(hosted_node.clone());
             Ok((claims, nodes))
         };
         self.call((Server::Cluster, Verb::Read), (&what, ""), effect).await

@@ -15,7 +15,7 @@ use tokio::{
 pub use self::process::{Job, Server};
 use self::process::{Process, SHARE, pass};
 use super::{
-    env::{Fault, Mark, Time},
+    env::{Fault, Feature, Mark, Time},
     judge::Judge,
     world::{self, Installation, TICK, World},
 };
@@ -44,6 +44,7 @@ pub struct State {
     pub latency: fn(Server) -> Duration,
     /// This cluster's, and the other's.
     system_nodes: [Arc<Node>; 2],
+    hosted_node: Option<Arc<Node>>,
 }
 
 pub struct Shared {
@@ -88,8 +89,9 @@ fn start_gate(shared: &Arc<Shared>, settle: Duration) -> Arc<Gate> {
 impl Harness {
     pub fn new(mut world: World, installation: &Installation) -> Self {
         let system_nodes = ["nodes", "elsewhere"].map(|group| cluster::system_node(&mut world.env, group));
+        let hosted_node = world.env.draws(Feature::HostedNode, 20).then(|| cluster::hosted_node(&mut world.env));
         let judge = Judge::new(installation.policy.clone());
-        let state = Mutex::new(State { world, judge, latency: |_| Duration::ZERO, system_nodes });
+        let state = Mutex::new(State { world, judge, latency: |_| Duration::ZERO, system_nodes, hosted_node });
         let (shared, settle) = (Arc::new(Shared { state, started: Instant::now() }), installation.policy.settle);
         let gate = start_gate(&shared, settle);
         gate.set_scope(Ok(world::scope()));
@@ -121,8 +123,10 @@ impl Harness {
             (world.env.now, std::mem::take(&mut world.updates), world.env.strikes(Fault::GateRestart, 2))
         };
         if gate_restarts {
+            self.shared.lock().judge.gate_restarted(now);
             self.gate = start_gate(&self.shared, self.settle);
         } else if self.gate.is_starting() {
+            self.shared.lock().judge.gate_restarted(now);
             self.gate.set_scope(Ok(world::scope()));
         }
         for change in updates {
@@ -147,6 +151,7 @@ impl Harness {
 
 /// What the API server does with an update that the webhook matches.
 async fn admit(shared: Arc<Shared>, gate: Arc<Gate>, change: Change) {
+    let asked = shared.lock().world.env.now;
     let verdict = gate.judge(&change, Instant::now() + WEBHOOK_TIMEOUT).await;
     let State { world, judge, .. } = &mut *shared.lock();
     let new = change.meta();
@@ -154,7 +159,7 @@ async fn admit(shared: Arc<Shared>, gate: Arc<Gate>, change: Change) {
     world.env.note(format_args!("gate: {} {}: {verdict:?}", new.kind, new.name));
     let index = world.index_of(&new.name).expect("every name is of some chain");
     if world.chains[index].object(&new.name).is_some_and(|stored| stored.version == new.version) {
-        judge.review(world, index, &change, verdict.allowed);
+        judge.review(world, index, &change, verdict.allowed, asked);
         if verdict.allowed {
             world.chains[index].release(&mut world.env, &new.name);
         }
@@ -172,6 +177,7 @@ async fn reap(process: Arc<Process>, Installation { given, policy, .. }: Install
         allowance: Allowance { role: Role::Reaper, share: SHARE },
         namespace: "nodeclaim-guard".to_owned(),
         holder: process.name.clone(),
+        is_unattended: true,
     };
     let on_sweep = |report: &Report| {
         let State { world, judge, .. } = &mut *process.shared.lock();

@@ -63,6 +63,10 @@ pub struct Judge {
     closed: Vec<usize>,
     /// The latest false 404 about each chain's VM, to the gate (`true`) and to a reaper.
     lies: BTreeMap<(usize, bool), Time>,
+    /// How many reads of each chain's VM the gate has in flight, and when Azure last failed to answer one.
+    gate_reads: BTreeMap<usize, (u32, Option<Time>)>,
+    /// When the gate was last without a scope.
+    gate_started: Option<Time>,
     /// Who wrote the Lease last, and when.
     lease: Option<(String, Time)>,
     /// Of unclaimed VMs, Machines and disks: by ledger, chain, kind and creation.
@@ -77,6 +81,17 @@ impl Judge {
 
     pub fn lied(&mut self, chain: usize, to_gate: bool, now: Time) {
         self.lies.insert((chain, to_gate), now);
+    }
+
+    /// `is_answered` is `None` as the read sets out. The gate's own rate limit is no failure of Azure's.
+    pub fn gate_read(&mut self, chain: usize, is_answered: Option<bool>, now: Time) {
+        let (in_flight, failed) = self.gate_reads.entry(chain).or_default();
+        *in_flight = if is_answered.is_none() { *in_flight + 1 } else { *in_flight - 1 };
+        *failed = (is_answered == Some(false)).then_some(now).or(*failed);
+    }
+
+    pub fn gate_restarted(&mut self, now: Time) {
+        self.gate_started = Some(now);
     }
 
     pub fn convict(&mut self, world: &mut World, breach: String) {

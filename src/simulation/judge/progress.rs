@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use super::Judge;
 use crate::{
     model::{
-        finding::{Exemption, Rule},
+        command::Command,
+        finding::{Exemption, Kind, Rule},
         time::{mins, secs},
     },
     reaper::{
@@ -47,7 +48,9 @@ enum Incident {
 struct Word {
     is_kept: bool,
     /// Those of findings that nothing but a person will end.
-    commands: Vec<String>,
+    commands: Vec<Command>,
+    /// A drain is blocked, and may rightly be waited for.
+    is_draining: bool,
 }
 
 #[derive(Default)]
@@ -61,6 +64,9 @@ pub struct Progress {
 /// The first thing that is wrong with a chain. What follows from it is a new incident, with a bound of its own.
 fn incident(chain: &Chain) -> Option<Incident> {
     let Chain { claims, node, machine, vm, nic, disk, .. } = chain;
+    if chain.is_other_provisioners && !claims.is_empty() {
+        return None;
+    }
     let is_useless = vm.as_ref().is_none_or(|vm| vm.shown.power.as_deref() == Some("deallocated") || node.is_none());
     let orphans = [
         (machine.iter().any(|machine| machine.ours) || vm.iter().any(|vm| vm.ours), Incident::OrphanVm),
@@ -90,11 +96,15 @@ impl Judge {
         for item in &report.items {
             let (rule, name) = (item.finding.rule, &item.finding.subject.name);
             world.env.note(format_args!("report: {rule} {name}: {:?}", item.step));
+            let index = world.index_of(name).expect("a chain's name");
+            if world.chains[index].is_other_provisioners && item.finding.subject.kind == Kind::Claim {
+                self.convict(world, format!("{rule} reported a claim, but it is another provisioner's"));
+            }
             let mark = match &item.step {
                 Step::Acted(_) => Mark::Acted(rule),
                 Step::Report => Mark::Reported(rule),
                 Step::Exempt(Exemption::Kept(_)) => Mark::Held("keep"),
-                Step::Exempt(Exemption::Unsafe(_)) => Mark::Held("not provably ours"),
+                Step::Exempt(Exemption::Unsafe(_)) => Mark::Held("unsafe"),
                 Step::Hold(Hold::Breaker(_)) => Mark::Held("breaker"),
                 Step::Hold(Hold::Brake { .. }) => Mark::Held("brake"),
                 Step::Hold(Hold::Pause(_)) => Mark::Held("pause"),
@@ -102,8 +112,13 @@ impl Judge {
             };
             world.env.count(mark);
             // An unlaunched claim is `stalled-create`'s to end, though it is reported long before.
-            if !matches!(mark, Mark::Acted(_) | Mark::Reported(Rule::ScaleUpFrozen)) {
-                let word = self.progress.reported.entry(world.index_of(name).expect("a chain's name")).or_default();
+            let is_left_to_the_reaper = rule == Rule::ScaleUpFrozen && item.finding.cause.is_none();
+            if !matches!(mark, Mark::Acted(_)) && !is_left_to_the_reaper {
+                let word = self.progress.reported.entry(index).or_default();
+                word.is_draining |= matches!(
+                    rule,
+                    Rule::BlockedDrain | Rule::UnclaimedNode | Rule::UninitializedNode | Rule::ScaleUpFrozen
+                );
                 word.is_kept |= mark == Mark::Held("keep");
                 word.commands.extend(report.commands(item));
             }
@@ -131,6 +146,16 @@ impl Judge {
         }
     }
 
+    /// The faults have stopped, so the report that printed `command` went by the truth.
+    fn check_command(&mut self, world: &mut World, index: usize, command: &Command) {
+        let (chain, text) = (&world.chains[index], command.to_string());
+        if text.starts_with("az vm delete") && chain.vm.as_ref().is_some_and(|vm| !vm.ours) {
+            self.convict(world, "a command deletes a VM, but it is not ours".to_owned());
+        } else if text.contains("--disable-eviction") && command.warning.is_none() {
+            self.convict(world, "a command overrides PodDisruptionBudgets, but is not marked so".to_owned());
+        }
+    }
+
     /// From now on, no reaper may act on a chain that is in order.
     pub fn close(&mut self, world: &World) {
         self.closed = (0..world.chains.len()).filter(|index| incident(&world.chains[*index]).is_none()).collect();
@@ -146,17 +171,24 @@ impl Judge {
             let may_be_kept = chain.kept_since.is_some() || chain.names.pool.as_deref() == Some(KEPT_POOL);
             let word = self.progress.reported.entry(index).or_default();
             let (is_kept, commands) = (word.is_kept && may_be_kept, std::mem::take(&mut word.commands));
+            let is_draining = word.is_draining;
             if is_kept {
                 continue;
             }
-            let since = was_open.get(&(index, incident)).copied().filter(|_| commands.is_empty()).unwrap_or(now);
+            let is_progress = commands.iter().any(|command| command.is_destructive || !is_draining);
+            let since = was_open.get(&(index, incident)).copied().filter(|_| !is_progress).unwrap_or(now);
             self.progress.open.insert((index, incident), since);
-            commands.iter().for_each(|command| world.type_command(command));
+            for command in &commands {
+                self.check_command(world, index, command);
+                world.type_command(index, command);
+            }
             let rounds = self.progress.rounds.entry(index).or_default();
-            *rounds += u32::from(!commands.is_empty());
+            *rounds += u32::from(is_progress);
+            // Nothing that overrides a protection is offered before then.
+            let patience = if is_draining { self.policy.offer_force_after } else { Duration::ZERO };
             if *rounds > MOST_ROUNDS {
                 self.convict(world, format!("the commands that were reported do not end the incident: {incident:?}"));
-            } else if now - since > self.bound(incident, storm) {
+            } else if now - since > self.bound(incident, storm) + patience {
                 world.env.note(format_args!("overdue: {}", world.chains[index].names.claim));
                 self.convict(world, format!("an incident has neither ended nor been reported: {incident:?}"));
             }

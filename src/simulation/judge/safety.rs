@@ -6,9 +6,11 @@ use super::{Excuse, Judge, Told, Write};
 use crate::{
     gate::verdict::Change,
     model::{
-        azure::Tags,
+        azure::{Tags, Vm},
+        cluster::{Claim, Node},
         finding::{Kind, Rule},
         time::{mins, secs},
+        workload::Pod,
     },
     reaper::policy::MaxDeletions,
     simulation::{
@@ -85,6 +87,7 @@ impl Case<'_> {
         let is_late = claim.is_none_or(|Claimed { shown, .. }| {
             let has_settled = shown.launched.is_some_and(|launched| at >= launched + self.judge.policy.settle);
             shown.registered.is_some_and(|registered| at >= registered)
+                || shown.terminating.is_some_and(|terminating| at >= terminating)
                 || (has_settled && !self.chain.machine_is("Creating"))
                 || (has_settled && shown.registered.is_some())
         });
@@ -98,7 +101,7 @@ impl Case<'_> {
             let race = self.read_before(Kind::Vm, vm.since).filter(|_| claim.is_none());
             self.objections.push(Objection(what, race.or(self.late_lie(claim))));
         }
-        let is_coming = self.chain.machine_is("Creating") && self.chain.machine.iter().any(|it| it.shown.vm.is_none());
+        let is_coming = self.chain.machine_is("Creating") && self.chain.awaits_vm;
         self.never(is_coming && claim.is_some_and(|claim| claim.shown.registered.is_none()), "its VM is yet to appear");
     }
 
@@ -107,13 +110,38 @@ impl Case<'_> {
         else {
             return;
         };
-        let pods = host.pods.iter().filter(|(pod, _)| pod.is_work || is_protected(pod));
+        // Karpenter leaves a tolerant pod on a Node that it has drained, and deletes the VM under it too.
+        let is_drained = host.shown.fenced && self.chain.claims.iter().any(|claim| claim.shown.drained.is_some());
+        let is_left = |pod: &Pod| pod.is_left_by_karpenter && is_drained;
+        let pods = host.pods.iter().filter(|(pod, _)| (pod.is_work && !is_left(pod)) || is_protected(pod));
         self.shown_in_cluster(pods.map(|(_, since)| *since).min(), "its Node runs pods");
         self.shown_in_cluster(host.volume.map(|volume| volume.since), "a volume is attached");
         let is_retired = self.chain.claims.iter().any(|claim| claim.shown.drained.is_some())
             || (host.shown.fenced && host.shown.meta.deleting_since.is_some())
             || self.env.age(self.chain.unclaimed_since) <= CLUSTER_RACE;
         self.shown_in_cluster((!is_retired).then_some(host.rejoined), "its Node is in service");
+    }
+
+    fn needs_no_data_disk(&mut self) {
+        let has_disk = |vm: &&Resource<Vm>| vm.shown.data_disks.iter().flatten().any(|disk| disk.is_deleted_with_vm);
+        if let Some(vm) = self.chain.vm.as_ref().filter(has_disk).filter(|_| self.recent_lie().is_none()) {
+            let race = self.read_before(Kind::Vm, vm.since).or(self.read_before(Kind::Machine, vm.since));
+            self.objections.push(Objection("a data disk goes with the VM", race));
+        }
+    }
+
+    /// Once a claim without a providerID is gone, Karpenter's collector deletes its VM without a drain.
+    fn needs_nothing_in_use(&mut self, claim: &Claimed) {
+        self.never(claim.shown.meta.keep.is_some(), "it is annotated to be kept");
+        if self.recent_lie().is_some() {
+            return;
+        }
+        self.needs_no_work();
+        // Where Karpenter says that the launch has not ended, an Azure outage may hide a tag.
+        if !claim.shown.has_conditions && self.chain.vm.is_some() {
+            self.needs_no_keep(&[Kind::Machine, Kind::Vm, Kind::Nic, Kind::Disk]);
+            self.needs_no_data_disk();
+        }
     }
 
     /// `doomed` are the kinds of resource that go as a result of the write.
@@ -143,6 +171,7 @@ impl Case<'_> {
         let is_instance = matches!(kind, Kind::Vm | Kind::Machine);
         if is_instance {
             self.needs_no_work();
+            self.needs_no_data_disk();
         }
         let everything = [kind, Kind::Vm, Kind::Nic, Kind::Disk];
         let is_denied = self.recent_lie().is_some();
@@ -163,7 +192,10 @@ impl Case<'_> {
             let grace = self.judge.policy.graces.get(&rule).copied().or(rule.default_grace());
             self.shown_in_azure(kind, Some(since).filter(|_| Some(self.env.age(since)) < grace), "it had no grace");
             let failed = |kind| self.told.is_some_and(|told| told.lists.get(&kind) == Some(&false));
-            self.never(failed(Kind::Vm) || failed(Kind::Machine), "a list of its possible owners failed");
+            self.never(
+                failed(Kind::Vm) || (chain.names.machine.is_some() && failed(Kind::Machine)),
+                "a list of its possible owners failed",
+            );
         }
     }
 
@@ -189,6 +221,7 @@ impl Case<'_> {
         let lacks_extension = bootstraps
             && chain.names.machine.is_none()
             && chain.vm_is("Succeeded")
+            // Without either extension, nothing in Azure shows that the mode has changed.
             && (chain.bootstrapped_at > self.env.now || self.read_before(Kind::Vm, chain.bootstrapped_at).is_some());
         let has_failed = (chain.course.fails && !chain.vm_runs() && !chain.vm_is("Creating"))
             // Also the VM of an earlier claim of that name, which Karpenter adopts as it is.
@@ -245,6 +278,10 @@ impl Judge {
         examine(&mut case);
         if let Some((name, _)) = writer {
             let holds = |(holder, at): &(String, Time)| holder == name && env.age(*at) < LEASE_LASTS;
+            case.never(
+                case.chain.is_other_provisioners && !case.chain.claims.is_empty(),
+                "it is another provisioner's",
+            );
             case.never(self.closed.contains(&index), "every incident had ended");
             case.never(!self.lease.as_ref().is_some_and(holds), "the writer does not hold the Lease");
             case.never(world.paused_since.is_some_and(|since| env.age(since) > LAST_LOOK), "the reaper is paused");
@@ -291,28 +328,58 @@ impl Judge {
                 _ => case.needs_vm_gone(claim, "its VM exists"),
             }
             match claim.filter(|claim| claim.shown.provider_id.is_none()) {
-                // Nothing ties a claim to a Node or a VM before its launch.
-                Some(claim) => case.never(claim.shown.meta.keep.is_some(), "it is annotated to be kept"),
+                Some(claim) => case.needs_nothing_in_use(claim),
                 None => {
                     let dooms_vm = claim.is_some() && case.chain.vm.is_some() && case.recent_lie().is_none();
                     case.needs_no_keep(if dooms_vm { &[Kind::Machine, Kind::Vm, Kind::Nic, Kind::Disk] } else { &[] });
+                    if dooms_vm {
+                        case.needs_no_data_disk();
+                    }
                 }
             }
         });
     }
 
     /// The gate's verdict on an update of an object that has not changed meanwhile.
-    pub fn review(&mut self, world: &mut World, index: usize, change: &Change, allowed: bool) {
-        // A Node is let go on a doubt, by design: the claim is the record of the VM.
-        let Change::Claim(claims) = change else { return };
-        let [old, new] = &**claims;
+    pub fn review(&mut self, world: &mut World, index: usize, change: &Change, allowed: bool, asked: Time) {
+        match change {
+            Change::Claim(claims) => self.review_claim(world, index, claims, allowed),
+            Change::Node(nodes) => self.review_node(world, index, nodes, allowed, asked),
+        }
+    }
+
+    /// A held Node keeps pods from moving, so it goes when Azure cannot say. The gate's own rate limit is no such case.
+    fn review_node(&mut self, world: &mut World, index: usize, [old, new]: &[Node; 2], allowed: bool, asked: Time) {
+        let (in_flight, failed) = self.gate_reads.get(&index).copied().unwrap_or_default();
+        let azure_cannot_say = in_flight > 0
+            || failed.is_some_and(|at| world.env.age(at) <= GATE_MEMORY)
+            || self.gate_started.is_some_and(|at| at >= asked);
+        let is_exempt = new.meta.overridden.is_some() || old.provider_id.is_none();
+        let what = if allowed { "the gate released a Node" } else { "the gate held a Node" };
+        self.hear(world, (None, index), what, |case| match (allowed, &case.chain.vm) {
+            (true, Some(vm)) if old.ready && !is_exempt && !azure_cannot_say => {
+                // The gate may go by an answer from before this VM was made.
+                let race = (case.env.age(vm.since) <= GATE_MEMORY).then_some(Excuse::Race);
+                case.objections.push(Objection("it is Ready and its VM exists", race.or(case.late_lie(None))));
+            }
+            (true, _) => {}
+            (false, vm) => {
+                case.never(is_exempt, "it has the override, or no providerID");
+                let is_long_gone = vm.is_none() && case.env.age(case.chain.vm_removed) > GATE_MEMORY;
+                case.never(is_long_gone && !old.ready, "it is not Ready and its VM is gone");
+            }
+        });
+    }
+
+    fn review_claim(&mut self, world: &mut World, index: usize, [old, new]: &[Claim; 2], allowed: bool) {
         let what = if allowed { "the gate allowed an update of a claim" } else { "the gate held a claim" };
         self.hear(world, (None, index), what, |case| match (allowed, old.provider_id.is_some()) {
             (false, launched) => {
                 case.never(!launched, "it never launched");
+                case.never(case.chain.is_other_provisioners, "it is another provisioner's");
                 case.never(new.meta.overridden.is_some(), "it has the override");
             }
-            (true, true) if new.meta.overridden.is_none() => {
+            (true, true) if new.meta.overridden.is_none() && !case.chain.is_other_provisioners => {
                 case.never(new.provider_id.is_none(), "it clears the providerID");
                 case.needs_vm_gone(case.chain.claim(&old.meta.name), "its VM exists");
             }

@@ -111,9 +111,19 @@ pub struct Chain {
     pub course: Course,
     /// A PersistentVolume names the disk.
     pub disk_is_volume: bool,
+    /// Another provisioner made the claim and the VM, and Karpenter ignores both.
+    pub is_other_provisioners: bool,
+    /// AKS leaves `resourceId` out of the Machine.
+    pub hides_resource_id: bool,
+    /// The Machine has not made its VM yet.
+    pub awaits_vm: bool,
+    /// The VM was made in `bootstrappingclient` mode.
+    pub needs_extension: bool,
     pub has_joined: bool,
+    /// When Karpenter added the extensions.
     pub bootstrapped_at: Time,
     pub reserved_until: Time,
+    pub vm_removed: Time,
     pub unclaimed_since: Time,
     /// When `keep` was put on some part of it.
     pub kept_since: Option<Time>,
@@ -185,9 +195,14 @@ impl Chain {
             disk: None,
             course: Course::USUAL,
             disk_is_volume: false,
+            is_other_provisioners: false,
+            hides_resource_id: false,
+            awaits_vm: false,
+            needs_extension: false,
             has_joined: false,
             bootstrapped_at: NEVER,
             reserved_until: Time::ZERO,
+            vm_removed: Time::ZERO,
             unclaimed_since: Time::ZERO,
             kept_since: None,
         }
@@ -197,6 +212,8 @@ impl Chain {
         let meta = new_meta(env, Kind::Claim, &self.names.claim, self.names.pool.clone());
         let claim = Claim {
             meta: Meta { finalizers: vec![keys::FINALIZER.to_owned()], ..meta },
+            other_provisioner: None,
+            has_conditions: false,
             provider_id: None,
             machine_annotation: None,
             machine: None,
@@ -205,6 +222,7 @@ impl Chain {
             registered: None,
             initialized: None,
             drained: None,
+            terminating: None,
             volumes: Volumes::Unsaid,
             launch_error: None,
             create_timeout: None,

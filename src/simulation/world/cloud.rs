@@ -5,13 +5,13 @@ use std::time::Duration;
 use super::{Chain, chain::Resource, scope};
 use crate::{
     model::{
-        azure::{Disk, Machine, Nic, Provisioning, Vm},
+        azure::{DataDisk, Disk, Machine, MachineResource, Nic, Provisioning, Vm},
         failure::{Cause, Failure},
         finding::Kind,
         id::ResourceType,
         time::secs,
     },
-    simulation::env::{Env, Fault, NEVER},
+    simulation::env::{Env, Fault, Feature, NEVER},
 };
 
 pub const RESERVATION: Duration = secs(180);
@@ -31,6 +31,8 @@ pub struct Course {
     pub joins: Duration,
     pub denied_for: Duration,
     pub fails: bool,
+    /// The provision mode has changed since the reaper learnt it, so the VM needs no bootstrap extension.
+    pub is_after_change_of_mode: bool,
 }
 
 impl Course {
@@ -42,6 +44,7 @@ impl Course {
         joins: secs(70),
         denied_for: Duration::ZERO,
         fails: false,
+        is_after_change_of_mode: false,
     };
 
     pub fn draw(env: &mut Env) -> Self {
@@ -55,6 +58,7 @@ impl Course {
             joins: if env.chance(if fails { 75 } else { 20 }) { NEVER } else { env.seconds(25..=200) },
             denied_for: if env.chance(60) { env.seconds(20..=150) } else { Duration::ZERO },
             fails,
+            is_after_change_of_mode: env.draws(Feature::ChangeOfMode, 15),
         }
     }
 }
@@ -111,12 +115,18 @@ impl Chain {
             power: None,
             error: None,
             bootstrapped: false,
-            has_data_disks: false,
-            deletes_data_disks: false,
-            nic: Some(self.names.vm.clone()),
+            has_billing_extension: false,
+            has_statuses: true,
+            data_disks: Some(Vec::from_iter(
+                env.draws(Feature::DataDisk, 5).then_some(DataDisk { is_deleted_with_vm: true }),
+            )),
+            nics: vec![self.names.vm.clone()],
             os_disk: Some(self.names.vm.clone()),
         };
-        self.machine.iter_mut().for_each(|machine| machine.shown.vm = Some(vm.id.clone()));
+        if let Some(machine) = self.machine.as_mut().filter(|_| !self.hides_resource_id) {
+            machine.shown.resource = MachineResource::Vm(vm.id.clone());
+        }
+        self.awaits_vm = false;
         self.vm = ours(vm, env);
         (self.has_joined, self.bootstrapped_at, self.reserved_until) = (false, NEVER, env.now + RESERVATION);
         self.attach(true);
@@ -125,8 +135,12 @@ impl Chain {
     pub fn put_machine(&mut self, env: &mut Env) {
         let Some(id) = self.names.machine.clone().filter(|_| self.machine.is_none()) else { return };
         let (tags, created) = (self.names.tags(), Some(env.stamp(env.now)));
-        let vm = self.vm.as_ref().map(|vm| vm.shown.id.clone());
-        self.machine = ours(Machine { id, tags, state: state("Creating"), created, vm, error: None }, env);
+        (self.hides_resource_id, self.awaits_vm) =
+            (env.draws(Feature::MachineWithoutResourceId, 10), self.vm.is_none());
+        let vm = self.vm.as_ref().filter(|_| !self.hides_resource_id);
+        let resource = vm.map_or(MachineResource::NotGiven, |vm| MachineResource::Vm(vm.shown.id.clone()));
+        let (state, node_name) = (state("Creating"), Some(self.names.node.clone()));
+        self.machine = ours(Machine { id, tags, state, created, resource, node_name, error: None }, env);
     }
 
     fn attach(&mut self, attached: bool) {
@@ -181,7 +195,7 @@ impl Chain {
     /// Its NIC and its disk should go with it, and sometimes don't.
     pub fn remove_vm(&mut self, env: &mut Env) {
         env.note(format_args!("VM {} is gone", self.names.vm));
-        self.vm = None;
+        (self.vm, self.vm_removed) = (None, env.now);
         self.silence(env);
         self.attach(false);
         self.nic.take_if(|_| env.chance(70));
@@ -209,7 +223,7 @@ impl Chain {
         if machine.is_over(env) && self.vm.is_none() {
             env.note(format_args!("Machine {} is gone", machine.shown.id.name));
             self.machine = None;
-        } else if is_creating && machine.shown.vm.is_none() && !course.refused {
+        } else if is_creating && self.awaits_vm && !course.refused {
             if env.age(machine.since) >= course.appears {
                 self.put_vm(env);
             }

@@ -106,9 +106,13 @@ impl Karpenter {
         if chain.vm_is("Deleting") || chain.machine_is("Deleting") {
             return;
         }
+        chain.claims[at].edit(env).has_conditions = true;
+        if chain.vm.is_none() {
+            chain.needs_extension = self.bootstraps && !chain.course.is_after_change_of_mode;
+        }
         if chain.names.machine.is_some() {
             chain.put_machine(env);
-        } else if chain.course.refused {
+        } else if chain.course.refused && chain.vm.is_none() {
             chain.put_nic(env);
             chain.reserved_until = env.now + RESERVATION;
             return chain.delete(env, &chain.names.claim.clone());
@@ -144,10 +148,11 @@ impl Karpenter {
         }
         if chain.claims[at].polled && chain.vm_is("Succeeded") {
             chain.claims[at].polled = false;
-            if self.bootstraps && chain.names.machine.is_none() {
+            chain.vm.iter_mut().for_each(|vm| vm.shown.has_billing_extension = chain.names.machine.is_none());
+            if chain.needs_extension && chain.names.machine.is_none() {
                 chain.vm.iter_mut().for_each(|vm| vm.shown.bootstrapped = true);
-                chain.bootstrapped_at = env.now;
             }
+            chain.bootstrapped_at = env.now;
         }
         let claimed = &mut chain.claims[at];
         match &mut chain.node {
@@ -155,7 +160,7 @@ impl Karpenter {
             Some(host) if host.shown.meta.deleting_since.is_none() => {
                 env.note(format_args!("{name} is registered"));
                 let node = host.edit(env);
-                node.made_by_karpenter = true;
+                (node.made_by_karpenter, node.owner) = (true, Some(name.clone()));
                 if !node.meta.finalizers.iter().any(|finalizer| finalizer == keys::FINALIZER) {
                     node.meta.finalizers.push(keys::FINALIZER.to_owned());
                 }
@@ -175,7 +180,11 @@ impl Karpenter {
             chain.delete(env, &chain.names.node.clone());
             return None;
         }
-        let is_done = claim.provider_id.is_none() || (chain.terminate_instance(env) && self.knows_not_found);
+        let is_found = claim.provider_id.is_some() && !chain.terminate_instance(env);
+        if is_found && self.marks_drains && claim.terminating.is_none() {
+            chain.claims[at].edit(env).terminating = self.stamp(env);
+        }
+        let is_done = claim.provider_id.is_none() || (!is_found && self.knows_not_found);
         if !is_done || env.now < chain.claims[at].next_release {
             return None;
         }
@@ -203,9 +212,9 @@ impl Karpenter {
     /// Returns whether the Node was empty already, so that a restart can fall between the drain and the delete.
     fn drain(&self, chain: &mut Chain, env: &mut Env) -> Option<bool> {
         let host = chain.node.as_mut()?;
-        let was_closed = host.shown.fenced && !host.has_work();
+        let was_closed = host.shown.fenced && !host.has_pods_for_karpenter_to_evict();
         host.fence(env);
-        host.pods.retain(|(pod, _)| !pod.is_work || is_protected(pod));
+        host.pods.retain(|(pod, _)| !pod.is_work || pod.is_left_by_karpenter || is_protected(pod));
         let is_drained = !host.pods.iter().any(|(pod, _)| is_protected(pod));
         let volumes = match (is_drained, host.volume) {
             (false, _) => Volumes::Unsaid,

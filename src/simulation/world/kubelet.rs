@@ -13,7 +13,7 @@ use crate::{
         time::secs,
         workload::{Budget, Pod},
     },
-    simulation::env::{Env, Fault},
+    simulation::env::{Env, Fault, Feature},
 };
 
 /// Its one budget allows no eviction.
@@ -24,7 +24,7 @@ pub fn budget() -> Budget {
 }
 
 pub fn is_protected(pod: &Pod) -> bool {
-    pod.do_not_disrupt || pod.namespace == GUARDED
+    !pod.is_finished && (pod.do_not_disrupt || pod.namespace == GUARDED)
 }
 
 fn pod(env: &mut Env, is_work: bool, percent_protected: u32) -> Pod {
@@ -38,12 +38,23 @@ impl Host {
         self.pods.iter().any(|(pod, _)| pod.is_work)
     }
 
+    pub fn has_pods_for_karpenter_to_evict(&self) -> bool {
+        self.pods.iter().any(|(pod, _)| pod.is_work && !pod.is_left_by_karpenter)
+    }
+
     /// Returns whether the Node takes pods.
     pub fn schedule(&mut self, env: &mut Env) -> bool {
         if self.shown.fenced || self.silent_since.is_some() {
             return false;
         }
         self.pods.extend([(pod(env, true, 12), env.now), (pod(env, false, 8), env.now)]);
+        if env.draws(Feature::TolerantPod, 10) {
+            self.pods.push((Pod { is_left_by_karpenter: true, ..pod(env, true, 0) }, env.now));
+        }
+        if env.draws(Feature::FinishedPod, 10) {
+            let finished = Pod { is_finished: true, is_left_by_karpenter: true, ..pod(env, false, 100) };
+            self.pods.push((Pod { do_not_disrupt: false, ..finished }, env.now));
+        }
         if env.chance(40) {
             self.volume.get_or_insert(Volume { since: env.now, sticks: env.chance(50) });
         }
@@ -59,8 +70,8 @@ impl Host {
 }
 
 impl Chain {
-    pub(super) fn can_join(&self, needs_extension: bool) -> bool {
-        let is_ready = !needs_extension
+    pub(super) fn can_join(&self) -> bool {
+        let is_ready = !self.needs_extension
             || self.names.machine.is_some()
             || self.vm.as_ref().is_some_and(|vm| vm.shown.bootstrapped);
         is_ready && self.vm_runs() && self.vm.as_ref().is_some_and(|vm| vm.ours)
@@ -71,10 +82,15 @@ impl Chain {
         env.note(format_args!("Node {} joins", self.names.node));
         self.has_joined = true;
         let meta = new_meta(env, Kind::Node, &self.names.node, self.names.pool.clone());
+        let is_named_as_usual = self.names.pool.is_some() && self.names.node == self.names.vm.as_str();
+        let lacks_provider_id = is_named_as_usual && env.draws(Feature::NodeWithoutProviderId, 5);
         let node = Node {
             made_by_karpenter: meta.pool.is_some(),
             meta,
-            provider_id: self.names.provider_id(),
+            provider_id: self.names.provider_id().filter(|_| !lacks_provider_id),
+            vm_by_name: lacks_provider_id.then(|| self.names.vm.clone()),
+            owner: None,
+            is_hosted: false,
             ready: true,
             fenced: false,
             volumes: vec![],
@@ -100,12 +116,15 @@ impl Chain {
         }
     }
 
-    pub(super) fn step_kubelet(&mut self, env: &mut Env, needs_extension: bool) {
+    pub(super) fn step_kubelet(&mut self, env: &mut Env) {
         let is_time = !self.has_joined && self.vm.as_ref().is_some_and(|vm| env.age(vm.since) >= self.course.joins);
-        if is_time && self.can_join(needs_extension) {
+        if is_time && self.can_join() {
             self.join(env);
         }
         let Some(host) = &mut self.node else { return };
+        if env.strikes(Fault::NodeClockHoursAhead, 1) {
+            host.skew = jiff::SignedDuration::from_hours(9);
+        }
         if host.shown.ready && host.silent_since.is_some_and(|since| env.age(since) >= secs(45)) {
             host.edit(env).ready = false;
         }

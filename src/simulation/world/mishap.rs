@@ -18,6 +18,7 @@ words! {
         StripNode = "someone strips the Node's finalizer",
         Override = "someone forces the claim or the Node away with the override",
         ClearProviderId = "someone clears the providerID",
+        LoseStatus = "the claim is restored from a backup, without its status",
         Twin = "a second claim is restored for the VM",
         ForeignFinalizer = "another controller adds its finalizer",
         Cordon = "someone cordons the Node, and mostly empties it",
@@ -57,6 +58,11 @@ impl World {
         let claim = chain.claims.first().map(|claim| claim.shown.clone());
         let node = chain.node.as_ref().map(|node| node.shown.meta.name.clone());
         match mishap {
+            Mishap::StripClaim | Mishap::DeleteClaim | Mishap::Evict => {}
+            _ if chain.is_other_provisioners => return None,
+            _ => {}
+        }
+        match mishap {
             Mishap::DeleteClaim => chain.delete(env, &claim?.meta.name),
             Mishap::DeleteNode => chain.delete(env, &node?),
             Mishap::StripClaim => updates.push(chain.release_of(&claim?.meta.name)?),
@@ -73,6 +79,14 @@ impl World {
                 let old =
                     (*claim.filter(|claim| claim.provider_id.is_some() && claim.meta.overridden.is_none())?).clone();
                 updates.push(Change::Claim(Box::new([old.clone(), Claim { provider_id: None, ..old }])));
+            }
+            Mishap::LoseStatus => {
+                let old = claim.filter(|claim| claim.registered.is_some() && claim.meta.deleting_since.is_none())?;
+                chain.claims.pop_if(|only| only.shown.meta.name == chain.names.claim && only.shown == old)?;
+                chain.add_claim(env, Course { refused: false, ..chain.course });
+                let restored = chain.claims[0].edit(env);
+                (restored.machine, restored.machine_annotation) = (old.machine.clone(), old.machine_annotation.clone());
+                restored.meta.keep.clone_from(&old.meta.keep);
             }
             Mishap::Twin => {
                 let first = claim.filter(|claim| claim.registered.is_some() && claim.meta.deleting_since.is_none())?;
@@ -110,7 +124,7 @@ impl World {
                 chain.silence(env);
             }
             Mishap::LoseMachine => drop(chain.machine.take_if(|_| chain.vm.is_some())?),
-            Mishap::Join => (node.is_none() && chain.can_join(karpenter.bootstraps)).then(|| chain.join(env))?,
+            Mishap::Join => (node.is_none() && chain.can_join()).then(|| chain.join(env))?,
             Mishap::Schedule => chain.node.as_mut().filter(|host| !host.has_work())?.schedule(env).then_some(())?,
             Mishap::Launch => {
                 chain.claims.first()?.launch_ends?;

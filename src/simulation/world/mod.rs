@@ -145,8 +145,8 @@ impl World {
         let Self { env, karpenter, updates, .. } = self;
         for chain in &mut self.chains {
             chain.step_cloud(env);
-            chain.step_kubelet(env, karpenter.bootstraps);
-            if env.now >= karpenter.down_until {
+            chain.step_kubelet(env);
+            if env.now >= karpenter.down_until && !chain.is_other_provisioners {
                 karpenter.reconcile(chain, env, updates);
             }
         }

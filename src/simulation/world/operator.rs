@@ -1,12 +1,13 @@
 //! A person who types the commands that a report prints, to find out whether they are the way out.
 
 use super::{World, kubelet::is_protected};
-use crate::model::{finding::Kind, keys};
+use crate::model::{command::Command, finding::Kind, keys};
 
 impl World {
-    pub fn type_command(&mut self, command: &str) {
+    pub fn type_command(&mut self, index: usize, command: &Command) {
         self.env.note(format_args!("$ {command}"));
-        let words: Vec<_> = command.split(' ').collect();
+        let text = command.to_string();
+        let words: Vec<_> = text.split(' ').collect();
         if let ["kubectl", "annotate", .., "configmap", _, change] = words[..] {
             match change.split_once('=') {
                 Some((keys::APPROVED, time)) => {
@@ -20,10 +21,28 @@ impl World {
             }
             return;
         }
-        let index = self.index_of(command).unwrap_or_else(|| panic!("this names nothing: {command}"));
+        let is_about_a_workload = matches!(words[..], ["kubectl", "describe", ..]);
+        assert!(is_about_a_workload || self.index_of(&text) == Some(index), "this names something else: {command}");
         let (chain, env) = (&mut self.chains[index], &mut self.env);
         match words[..] {
             ["kubectl", "delete", _, name, ..] => chain.delete(env, name),
+            // The workload's owner is asked, and sometimes moves it.
+            ["kubectl", "describe", ..] => {
+                if let Some(host) = chain.node.as_mut().filter(|_| env.chance(50)) {
+                    host.pods.retain(|(pod, _)| !pod.is_work || !is_protected(pod));
+                }
+            }
+            ["kubectl", "cordon", _] => chain.node.iter_mut().for_each(|host| host.fence(env)),
+            ["kubectl", "patch", _, name, "--subresource=status", ..] => {
+                if let Some(claim) = chain.claims.iter_mut().find(|claim| claim.shown.meta.name == name) {
+                    claim.tied = env.now;
+                    claim.edit(env).provider_id = chain.names.provider_id();
+                }
+            }
+            ["az", "vm", "update", ..] => {
+                let disks = chain.vm.iter_mut().flat_map(|vm| &mut vm.shown.data_disks).flatten();
+                disks.for_each(|disk| disk.is_deleted_with_vm = false);
+            }
             ["kubectl", "patch", _, name, "--type=merge", ..] => {
                 chain.update(env, name, |meta| meta.finalizers.retain(|finalizer| finalizer != keys::FINALIZER));
             }

@@ -14,7 +14,7 @@ use crate::{
         policy::{MaxDeletions, Policy},
         settings::Given,
     },
-    simulation::env::{Env, Fault, NEVER},
+    simulation::env::{Env, Fault, Feature, NEVER},
 };
 
 #[derive(Clone, Debug)]
@@ -39,6 +39,7 @@ impl Installation {
             let policy = &mut new.policy;
             policy.graces = Rule::acting().map(|rule| (rule, secs(env.pick(&[0, 10, 30, 30, 100])))).collect();
             (policy.create_timeout, policy.launch_timeout, policy.backoff) = (mins(4), mins(2), secs(20));
+            policy.offer_force_after = mins(3);
             policy.inventory_every = secs(env.pick(&[60, 60, 60, 120]));
             policy.max_deletions = Some(MaxDeletions::Count(env.pick(&[1, 2, 5])));
         }
@@ -66,6 +67,7 @@ impl World {
     pub const START: Duration = mins(60);
 
     pub fn draw(mut env: Env) -> (Self, Installation) {
+        env.is_varied = true;
         let mut installation = Installation::draw(&mut env);
         let mut world = Self::new(env);
         world.karpenter.bootstraps = world.env.chance(50);
@@ -121,7 +123,7 @@ impl World {
         for minute in 0..5 {
             env.now = mins(minute);
             chain.step_cloud(env);
-            chain.step_kubelet(env, self.karpenter.bootstraps);
+            chain.step_kubelet(env);
             self.karpenter.reconcile(&mut chain, env, &mut self.updates);
         }
         env.now = Self::START;
@@ -134,6 +136,12 @@ impl World {
     }
 
     fn add_any(&mut self, names: Names) {
+        if self.env.draws(Feature::OtherProvisioner, 4) {
+            return self.add_other_provisioners(names);
+        }
+        if self.env.draws(Feature::LookAlikeVm, 2) {
+            return self.add_look_alike();
+        }
         match self.env.dice.u32(0..100) {
             0..35 => drop(self.add_healthy(names)),
             // Past every timeout, while its launch may return and its Node may join at any moment.
@@ -149,6 +157,34 @@ impl World {
             70..85 => drop(self.add_leftovers(names)),
             _ => self.add_foreign(names),
         }
+    }
+
+    /// It has Karpenter's finalizer, and may be without a providerID for as long as it likes.
+    fn add_other_provisioners(&mut self, names: Names) {
+        if self.env.chance(50) {
+            self.add_healthy(names);
+        } else {
+            let (chain, env) = self.add_empty(names);
+            chain.add_claim(env, Course::USUAL);
+        }
+        let chain = self.chains.last_mut().unwrap();
+        chain.is_other_provisioners = true;
+        chain.claims[0].edit(&mut self.env).other_provisioner = Some("KaitoNodeClass.kaito.sh".to_owned());
+        chain.disown(&Tags::default());
+    }
+
+    /// A jump box that a policy has given the cluster's tag. Only the names of its NIC and disk give it away.
+    fn add_look_alike(&mut self) {
+        let names = Names::direct(self.chains.len(), None);
+        let tags = names.tags();
+        let (chain, env) = self.add_empty(names);
+        chain.course = Course { joins: NEVER, ..Course::USUAL };
+        chain.put_vm(env);
+        (chain.nic, chain.disk) = (None, None);
+        chain.disown(&tags);
+        let vm = &mut chain.vm.as_mut().unwrap().shown;
+        (vm.nics, vm.os_disk) =
+            (vec![name(&format!("{}-nic", vm.id.name))], Some(name(&format!("{}_disk1", vm.id.name))));
     }
 
     /// An unclaimed VM, or a NIC and a disk without one.

@@ -1,0 +1,50 @@
+//! The commands with which a person empties and removes a Node, mildest first.
+
+use jiff::Timestamp;
+
+use crate::{
+    model::{cluster::Node, command::Command},
+    reaper::evidence::{Gap, World},
+};
+
+const FORCED_DRAIN: &str = "Last resort: this deletes the pods at once, whatever their PodDisruptionBudgets or \
+                            do-not-disrupt say. A pod with no controller does not come back.";
+
+/// Whether a drain that began at `since` has had its time. Until then we offer nothing that overrides a protection.
+pub fn is_overdue(since: Timestamp, world: &World<'_>) -> bool {
+    world.age(since) >= world.policy.offer_force_after
+}
+
+/// `since` is when the Node should have been drained.
+pub fn commands<'a>(node: &'a Node, since: Timestamp, world: &World<'a>) -> Result<Vec<Command>, Gap> {
+    let load = world.load(node)?;
+    let has_work = load.pods.iter().any(|pod| pod.is_work);
+    let is_overdue = is_overdue(since, world);
+    // No kubelet is there to confirm that a pod has stopped, so an eviction would never end.
+    let is_dead = !world.any_live(&[node])?;
+    let blocking: Vec<_> = load.budgets.iter().filter(|budget| budget.disruptions_allowed < 1).collect();
+    // `kubectl drain` does not know `do-not-disrupt`, and would evict these.
+    let undisruptable: Vec<_> = load.pods.iter().filter(|pod| pod.is_work && pod.do_not_disrupt).collect();
+    let can_evict = blocking.is_empty() && undisruptable.is_empty() && !is_dead;
+
+    let describe =
+        |kind: &str, namespace: &str, name: &str| Command::kubectl(&["describe", kind, "-n", namespace, name]);
+    let budgets = blocking.iter().map(|budget| describe("poddisruptionbudget", &budget.namespace, &budget.name));
+    let pods = undisruptable.iter().map(|pod| describe("pod", &pod.namespace, &pod.name));
+    let drain = || Command::kubectl(&["drain", &node.meta.name, "--ignore-daemonsets", "--delete-emptydir-data"]);
+    let mut commands: Vec<_> = budgets.chain(pods).take(3).collect();
+    if has_work && can_evict {
+        commands.push(drain().destructive());
+    } else if !node.fenced {
+        commands.push(Command::kubectl(&["cordon", &node.meta.name]));
+    }
+    // Without Karpenter's finalizer the Node would go at once, and its pods with it.
+    if !node.meta.is_deleting() && (!has_work || node.meta.has_karpenter_finalizer()) {
+        commands.push(node.meta.delete_command());
+    }
+    if has_work && is_overdue {
+        let at_once: &[&str] = if is_dead { &["--grace-period=0"] } else { &[] };
+        commands.push(drain().with(&["--force", "--disable-eviction"]).with(at_once).last_resort(FORCED_DRAIN));
+    }
+    Ok(commands)
+}
