@@ -15,6 +15,7 @@ mod ledger;
 mod lifecycle;
 mod neighbours;
 mod outages;
+mod real_clusters;
 mod refusals;
 mod reports;
 mod rules;

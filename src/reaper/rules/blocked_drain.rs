@@ -1,12 +1,11 @@
 //! `blocked-drain`: a deleting object still holds work. We never drain, so we say what is in the way.
 
-use super::{Verdict, drain, keep, vm_id};
+use super::{Verdict, drain, keep, unrecognised, vm_id};
 use crate::{
     model::{
         cluster::{Claim, Meta, Node},
         command::Command,
-        finding::{Finding, Rule},
-        reason::ReasonCode,
+        finding::{Finding, Protection, Rule},
         text::{count, some_of},
     },
     reaper::evidence::{Gap, Kin, Load, Sight, World},
@@ -71,24 +70,34 @@ fn blocked<'a>(object: &Meta, node: &'a Node, claim: Option<&Claim>, world: &Wor
     let (cause, obstacles) = obstacles(node, &load);
     let since = object.deleting_since.unwrap_or(object.created);
     let message = format!("Deleting for {}, but Node {} {}.", world.ago(since), node.meta.name, obstacles.join("; "));
-    let mut commands = drain::commands(node, since, world)?;
+    let finding = Finding::new(Rule::BlockedDrain, object, message)
+        .about(vm_id(world, node.vm_in(&world.settings.scope)))
+        .because(Some(cause))
+        .ended_by(drain::commands(node, since, world)?);
     // No drain moves a protected DaemonSet pod, or a volume that stays after its pod has gone.
     let is_past_draining = node.fenced && node.meta.is_deleting() && !load.pods.iter().any(|pod| pod.is_work);
-    if is_past_draining && drain::is_overdue(since, world) {
-        // Without Azure's answer the report still stands, and offers no delete.
-        commands.extend(delete_instance(object, node, claim, world).unwrap_or_default());
+    if !is_past_draining || !drain::is_overdue(since, world) {
+        return Ok(finding);
     }
-    let id = vm_id(world, node.vm_in(&world.settings.scope));
-    Ok(Finding::new(Rule::BlockedDrain, object, message).about(id).because(Some(cause)).ended_by(commands))
+    Ok(match delete_instance(object, node, claim, world) {
+        Ok(Ok(command)) => finding.ended_by(command),
+        Ok(Err(protection)) => {
+            let message = format!("{} Do not delete its VM: {}.", finding.message, protection.message);
+            Finding { message, ..finding }.unless(Some(protection))
+        }
+        Err(gap @ Gap::Need(_)) => return Err(gap),
+        // Without Azure's answer the report still stands, and offers no delete.
+        Err(_) => finding,
+    })
 }
 
-/// The command that deletes the Node's Machine or VM, if that is provably ours and nothing protects it.
+/// The command that deletes the Node's Machine or VM, or why we offer none.
 fn delete_instance<'a>(
     object: &Meta,
     node: &'a Node,
     claim: Option<&Claim>,
     world: &World<'a>,
-) -> Result<Vec<Command>, Gap> {
+) -> Result<Result<Option<Command>, Protection>, Gap> {
     let vm = node.vm_in(&world.settings.scope).map_or(Ok(None), |name| world.vm(name))?;
     let machine = match (claim, vm) {
         (Some(claim), _) => world.machine_of(claim)?,
@@ -96,16 +105,15 @@ fn delete_instance<'a>(
         (None, None) => None,
     };
     let owned = match (machine, vm) {
-        _ if world.settings.doubt().is_some() => return Ok(Vec::new()),
+        _ if world.settings.doubt().is_some() => return Ok(Ok(None)),
         (Some(machine), _) => world.owner()?.machine(machine),
         (None, Some(vm)) => world.owner()?.vm(vm, claim.map(|claim| claim.meta.name.as_str())),
-        (None, None) => return Ok(Vec::new()),
+        (None, None) => return Ok(Ok(None)),
     };
-    Ok(match (keep::whole_node(&Kin::of_node(node), vm, machine, world)?, owned) {
-        (Some(protection), _) if protection.code == ReasonCode::Kept => Vec::new(),
-        (_, Err(_)) => vec![super::unrecognised::way_out(object)],
-        (Some(protection), Ok(_)) => protection.commands,
-        (None, Ok(owned)) => vec![owned.target().delete_command().last_resort(DELETES_VM)],
+    Ok(match (owned, keep::whole_node(&Kin::of_node(node), vm, machine, world)?) {
+        (Err(why), _) => Err(unrecognised::not_ours(object, format!("it is not provably ours, as {why}"))),
+        (Ok(_), Some(protection)) => Err(protection),
+        (Ok(owned), None) => Ok(Some(owned.target().delete_command().last_resort(DELETES_VM))),
     })
 }
 

@@ -5,9 +5,8 @@ use crate::{
     model::{
         azure::MachineResource,
         cluster::Claim,
-        finding::{Action, Finding, Protection, Rule},
+        finding::{Action, Finding, Rule},
         naming::MachineShape,
-        reason::ReasonCode,
     },
     reaper::evidence::World,
 };
@@ -40,8 +39,7 @@ pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
     let finding = Finding::new(Rule::StalledTermination, &claim.meta, message)
         .about(vm_id(world, Some(name)))
         .wasting(billed(vm));
-    let not_ours =
-        |why: String| Protection::new(ReasonCode::NotOwned, why).fixed_by([unrecognised::way_out(&claim.meta)]);
+    let not_ours = |why| unrecognised::not_ours(&claim.meta, why);
 
     // The Nodes above are those of the claim's VM. They say nothing of a Machine that stands for another.
     if machine.and_then(|machine| machine.vm()).is_some_and(|other| other.name != *name) {

@@ -6,9 +6,10 @@ use crate::{
         azure::{Machine, Vm},
         cluster::{Claim, Meta, Node},
         command::Command,
-        finding::{Finding, Rule, Subject},
+        finding::{Finding, Protection, Rule, Subject},
         id::ResourceId,
         ownership::{NotOurs, Target},
+        reason::ReasonCode,
         text,
     },
     reaper::evidence::{Kin, World},
@@ -22,8 +23,12 @@ pub fn resource(subject: Subject, id: &ResourceId, why: &NotOurs) -> Option<Find
 
 /// Frees an object that waits for a VM that is not ours. That VM may run someone else's work, so we never suggest
 /// deleting it.
-pub fn way_out(object: &Meta) -> Command {
+fn way_out(object: &Meta) -> Command {
     object.override_command("its VM is not provably ours")
+}
+
+pub fn not_ours(object: &Meta, why: String) -> Protection {
+    Protection::new(ReasonCode::NotOwned, why).fixed_by([way_out(object)])
 }
 
 /// Our VM has no claim, and a Machine that `orphan-vm` will never delete.

@@ -119,7 +119,7 @@ impl Judge {
                     rule,
                     Rule::BlockedDrain | Rule::UnclaimedNode | Rule::UninitializedNode | Rule::ScaleUpFrozen
                 );
-                word.is_kept |= mark == Mark::Held("keep");
+                word.is_kept |= matches!(item.finding.exemption, Some(Exemption::Kept(_)));
                 word.commands.extend(report.commands(item));
             }
         }

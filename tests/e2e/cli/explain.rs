@@ -165,7 +165,7 @@ async fn follow_the_advice(lab: &Lab, rule: &str, name: &str) -> Result<()> {
 async fn the_printed_commands_end_every_state_of_a_deleting_claim() -> Result<()> {
     let lab = support::start().await?;
     let _gate = lab.start_gate().await?;
-    let draining = |claim| lab.worker(claim).draining();
+    let draining = |claim| lab.worker(claim).launched_ago(DAYS_AGO).draining();
     stuck(&lab, "default-stuck").await?;
     locked(&lab, "default-lockd").await?;
     let dead = draining("default-deadn").heartbeat(Heartbeat::Dead).create().await?;

@@ -41,6 +41,7 @@ pub fn assert_output(name: &str, text: &str) {
         (r"(for|another|past|sweep:|slow1,) (\d+[dhms]){2}\b", "$1 [a while]"),
         (r"(for|past|sweep:|slow1,) \d+[ms]\b", "$1 [a while]"),
         (r"(\d+[ms])+/(\d+[ms])+ +", "[a while] "),
+        (r"\d+ of \d+ sweeps", "[all] of [some] sweeps"),
         (r"Kubernetes v\S+", "Kubernetes [version]"),
     ];
     insta::with_settings!({ filters => filters, prepend_module_to_snapshot => false, omit_expression => true }, {

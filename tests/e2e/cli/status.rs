@@ -1,7 +1,7 @@
 use anyhow::Result;
 use lab::azure::{Calls, Disk, Fault, REAPER, Role, names};
 use lab::guard::Credentials;
-use lab::{Kind, Lab};
+use lab::{Kind, Lab, NAMESPACE};
 use serde_json::json;
 
 use super::*;
@@ -101,7 +101,8 @@ async fn it_says_what_the_installed_reaper_will_do_and_when() -> Result<()> {
         &["no reaper runs here", "after 30s"],
     );
 
-    let sweep = lab.reaper().flag("--mode", "stuck-finalizer=enforce").flag("--grace", "2h").sweep().await?;
+    let in_a_pod = lab.reaper().env("POD_NAMESPACE", NAMESPACE);
+    let sweep = in_a_pod.flag("--mode", "stuck-finalizer=enforce").flag("--grace", "2h").sweep().await?;
 
     let status = status.sweep().await?;
     let finding = status.finding("stuck-finalizer", &claim)?;
