@@ -539,6 +539,11 @@ webhooks:
     matchConditions:
       - name: launched
         expression: "oldObject.?status.?providerID.orValue('') != ''"
+      - name: not-another-provisioner
+        expression: |-
+          oldObject.?spec.?nodeClassRef.?kind.orValue('') in ['', 'AKSNodeClass'] &&
+          oldObject.?spec.?nodeClassRef.?group.orValue('') in ['', 'karpenter.azure.com'] &&
+          oldObject.?spec.?nodeClassRef.?apiVersion.orValue('').split('/')[0] in ['', 'karpenter.azure.com']
       - name: release-or-identity-change
         expression: |-
           ('karpenter.sh/termination' in oldObject.metadata.?finalizers.orValue([]) &&
@@ -604,6 +609,12 @@ webhooks:
     matchConditions:
       - name: overridden
         expression: "object.metadata.?annotations[?'nodeclaim-guard/override'].orValue('').trim() != ''"
+      # A Node has no nodeClassRef, so it meets this condition.
+      - name: not-another-provisioner
+        expression: |-
+          oldObject.?spec.?nodeClassRef.?kind.orValue('') in ['', 'AKSNodeClass'] &&
+          oldObject.?spec.?nodeClassRef.?group.orValue('') in ['', 'karpenter.azure.com'] &&
+          oldObject.?spec.?nodeClassRef.?apiVersion.orValue('').split('/')[0] in ['', 'karpenter.azure.com']
       - name: otherwise-judged
         expression: |-
           request.resource.resource == 'nodes'

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use lab::cluster::{MACHINE_ANNOTATION, Refusal};
-use lab::guard::OVERRIDE;
+use lab::guard::{OVERRIDE, Registration};
 use lab::{ClaimVersion, Kind, Lab, Mode, SYSTEM_NODE, Worker};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::release::Release;
 use crate::support::{self, denial, has_vanished, provision_until};
@@ -140,6 +140,69 @@ async fn with_the_webhook_down_only_an_enforcing_gate_holds_anything_and_only_la
     Ok(())
 }
 
-fn release_with_override(reason: &str) -> serde_json::Value {
+/// Each `nodeClassRef` that the CRD of `version` admits, less its name, and whether it is Karpenter's.
+fn node_classes(version: ClaimVersion) -> Vec<(Value, bool)> {
+    match version {
+        ClaimVersion::V1 => vec![
+            (json!({ "group": "karpenter.azure.com", "kind": "AKSNodeClass" }), true),
+            (json!({ "group": "kaito.sh", "kind": "KaitoNodeClass" }), false),
+            (json!({ "group": "kaito.sh", "kind": "AKSNodeClass" }), false),
+            (json!({ "group": "karpenter.azure.com", "kind": "KaitoNodeClass" }), false),
+        ],
+        ClaimVersion::V1Beta1 => vec![
+            (json!({ "apiVersion": "karpenter.azure.com/v1alpha2", "kind": "AKSNodeClass" }), true),
+            (json!({ "apiVersion": null, "kind": null }), true),
+            (json!({ "apiVersion": "", "kind": "" }), true),
+            (json!({ "apiVersion": "karpenter.azure.com", "kind": null }), true),
+            (json!({ "apiVersion": "kaito.sh", "kind": null }), false),
+            (json!({ "apiVersion": null, "kind": "KaitoNodeClass" }), false),
+            (json!({ "apiVersion": "kaito.sh/v1alpha1", "kind": null }), false),
+            (json!({ "apiVersion": "karpenter.azure.com.example/v1", "kind": "AKSNodeClass" }), false),
+        ],
+    }
+}
+
+/// With the gate down, tries each guarded update on a NodeClaim of each class. Returns how many were Karpenter's.
+async fn only_karpenters_nodeclaims_are_held(lab: &Lab, pool: &str) -> Result<u64> {
+    let (kube, classes) = (&lab.kube, node_classes(lab.kube.claim_version()));
+    for (index, (class, is_karpenters)) in classes.iter().enumerate() {
+        let seed = |name: &str| {
+            let worker = lab.worker(&format!("{pool}-{name}{index}")).unregistered();
+            worker.claim(json!({ "spec": { "nodeClassRef": class } })).create()
+        };
+        let (plain, overridden) = (seed("held").await?.claim, seed("over").await?.claim);
+        for attempt in [
+            kube.annotate(Kind::Claim, &plain, MACHINE_ANNOTATION, "another").await,
+            kube.patch_status(Kind::Claim, &plain, json!({ "status": { "providerID": "azure:///another" } })).await,
+            kube.strip_finalizers(Kind::Claim, &plain).await,
+        ] {
+            match is_karpenters {
+                true => assert!(Refusal::of(attempt)?.message.contains("failed calling webhook"), "{class}"),
+                false => assert!(attempt.is_ok(), "{class}: {attempt:?}"),
+            }
+        }
+        kube.patch(Kind::Claim, &overridden, release_with_override("why")).await?;
+    }
+    Ok(classes.iter().filter(|(_, is_karpenters)| *is_karpenters).count() as u64)
+}
+
+#[tokio::test]
+async fn another_provisioners_nodeclaim_reaches_no_entry_of_the_chart_or_of_the_lab() -> Result<()> {
+    for version in [ClaimVersion::V1, ClaimVersion::V1Beta1] {
+        let lab = support::builder().claim_version(version).mode(Mode::MachineApi).start().await?;
+        Release::install(&lab, json!({ "mode": "enforce" })).await?;
+        let before = Traffic::so_far(&lab).await?;
+
+        let held = only_karpenters_nodeclaims_are_held(&lab, "chart").await?;
+        let karpenters = Traffic { claims: 3 * held, overrides: held, ..Traffic::default() };
+        assert_eq!(Traffic::since(&lab, &before).await?, karpenters, "{version:?}");
+
+        drop(lab.gate()?.install(Registration::Enforcing).await?);
+        only_karpenters_nodeclaims_are_held(&lab, "lab").await?;
+    }
+    Ok(())
+}
+
+fn release_with_override(reason: &str) -> Value {
     json!({ "metadata": { "finalizers": null, "annotations": { OVERRIDE: reason } } })
 }

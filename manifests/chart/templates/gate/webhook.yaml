@@ -1,9 +1,15 @@
 {{- /*
 What reaches the webhook. One NodeClaim held without a providerID stops all of Karpenter's provisioning, and an
 expression that errors counts as a failed call. So every entry requires a providerID, and every field is optional.
+
+Other provisioners, such as KAITO, use the same finalizer, and no entry matches their NodeClaims. A NodeClaim is
+Karpenter's unless its nodeClassRef names another kind or group: in v1beta1 the reference may have a name only.
 */}}
 {{- $machine := "'karpenter.azure.com/aks-machine-resource-id'" }}
 {{- $claimLaunched := "oldObject.?status.?providerID.orValue('') != ''" }}
+{{- $karpenters := `oldObject.?spec.?nodeClassRef.?kind.orValue('') in ['', 'AKSNodeClass'] &&
+oldObject.?spec.?nodeClassRef.?group.orValue('') in ['', 'karpenter.azure.com'] &&
+oldObject.?spec.?nodeClassRef.?apiVersion.orValue('').split('/')[0] in ['', 'karpenter.azure.com']` }}
 {{- $nodeLaunched := "oldObject.?spec.?providerID.orValue('') != ''" }}
 {{- $overridden := "object.metadata.?annotations[?'nodeclaim-guard/override'].orValue('').trim() != ''" }}
 {{- $release := `('karpenter.sh/termination' in oldObject.metadata.?finalizers.orValue([]) &&
@@ -70,6 +76,9 @@ webhooks:
     matchConditions:
       - name: launched
         expression: {{ quote $claimLaunched }}
+      - name: not-another-provisioner
+        expression: |-
+          {{- $karpenters | nindent 10 }}
       - name: release-or-identity-change
         expression: |-
           {{- printf "%s ||\n%s" $release $identityChange | nindent 10 }}
@@ -101,6 +110,10 @@ webhooks:
     matchConditions:
       - name: overridden
         expression: {{ quote $overridden }}
+      # A Node has no nodeClassRef, so it meets this condition.
+      - name: not-another-provisioner
+        expression: |-
+          {{- $karpenters | nindent 10 }}
       - name: otherwise-judged
         expression: |-
           request.resource.resource == 'nodes'

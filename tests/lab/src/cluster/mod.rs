@@ -22,6 +22,8 @@ use crate::wait;
 pub const FINALIZER: &str = "karpenter.sh/termination";
 pub const NODE_POOL_LABEL: &str = "karpenter.sh/nodepool";
 pub const MACHINE_ANNOTATION: &str = "karpenter.azure.com/aks-machine-resource-id";
+pub const NODE_CLASS_GROUP: &str = "karpenter.azure.com";
+pub const NODE_CLASS_KIND: &str = "AKSNodeClass";
 pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 
 /// An administrator's client. Namespaced kinds are in `default` unless [`Kube::within`] says otherwise.

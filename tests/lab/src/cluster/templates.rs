@@ -3,14 +3,14 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{ClaimVersion, FINALIZER, Kind, NODE_POOL_LABEL, Object, merge};
+use super::{ClaimVersion, FINALIZER, Kind, NODE_CLASS_GROUP, NODE_CLASS_KIND, NODE_POOL_LABEL, Object, merge};
 use crate::azure::VM_SIZE;
 
 fn claim_spec(version: ClaimVersion) -> Value {
-    let mut class = json!({ "kind": "AKSNodeClass", "name": "default" });
+    let mut class = json!({ "kind": NODE_CLASS_KIND, "name": "default" });
     match version {
-        ClaimVersion::V1 => class["group"] = "karpenter.azure.com".into(),
-        ClaimVersion::V1Beta1 => class["apiVersion"] = "karpenter.azure.com/v1alpha2".into(),
+        ClaimVersion::V1 => class["group"] = NODE_CLASS_GROUP.into(),
+        ClaimVersion::V1Beta1 => class["apiVersion"] = format!("{NODE_CLASS_GROUP}/v1alpha2").into(),
     }
     json!({ "nodeClassRef": class, "requirements": [{ "key": "kubernetes.io/os", "operator": "In", "values": ["linux"] }] })
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::Guard;
 use crate::Lab;
-use crate::cluster::{FINALIZER, Kind, MACHINE_ANNOTATION};
+use crate::cluster::{FINALIZER, Kind, MACHINE_ANNOTATION, NODE_CLASS_GROUP, NODE_CLASS_KIND};
 use crate::metrics::Metrics;
 use crate::pki::plain_http_client;
 use crate::process::{Output, Process, Signal, free_port};
@@ -25,7 +25,8 @@ pub struct Webhook {
 /// How the API server is told of the gate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Registration {
-    /// As the chart does: only releases and changes of identity are sent, and claims fail closed.
+    /// As the chart does: only releases and changes of identity are sent, none of another provisioner's NodeClaim, and
+    /// NodeClaims fail closed.
     Enforcing,
     /// The same, but nothing fails closed.
     Observing,
@@ -139,8 +140,15 @@ impl Registration {
         let release = format!("({} && !({}))", holds("oldObject"), holds("object"));
         let (old_id, old_machine) = (provider_id("oldObject"), annotation("oldObject", MACHINE_ANNOTATION));
         let (id, machine) = (provider_id("object"), annotation("object", MACHINE_ANNOTATION));
+        let class = |field| format!("oldObject.?spec.?nodeClassRef.?{field}.orValue('')");
+        let (kind, group, api_version) = (class("kind"), class("group"), class("apiVersion"));
+        let karpenters = format!(
+            "{kind} in ['', '{NODE_CLASS_KIND}'] && {group} in ['', '{NODE_CLASS_GROUP}'] && \
+             {api_version}.split('/')[0] in ['', '{NODE_CLASS_GROUP}']"
+        );
         let guarded = format!(
-            "{old_id} != '' && ({release} || {id} != {old_id} || {old_machine} != '' && {machine} != {old_machine})"
+            "{old_id} != '' && {karpenters} && \
+             ({release} || {id} != {old_id} || {old_machine} != '' && {machine} != {old_machine})"
         );
         let overridden = format!("{}.trim() != ''", annotation("object", OVERRIDE));
         let policy = if self == Self::Enforcing { "Fail" } else { "Ignore" };
