@@ -1,6 +1,10 @@
 # observe: report, and change nothing. enforce: deny unsafe releases and clean up.
 mode: observe
 
+# Set on AKS Automatic, whose safeguards refuse the default pods. It drops the CriticalAddonsOnly toleration from
+# pods.tolerations, and gives the CronJob's container probes.
+aksAutomatic: false
+
 image:
   # No image is published. Build the Dockerfile and push it to a registry of yours.
   repository: nodeclaim-guard

@@ -1,5 +1,6 @@
 # Every optional object and setting at once.
 mode: enforce
+aksAutomatic: true
 image:
   repository: registry.example/nodeclaim-guard
   digest: sha256:0000000000000000000000000000000000000000000000000000000000000000

@@ -12,6 +12,13 @@
 {{- if and (eq $own.identity.type "workload") $own.identity.clientId }}
 {{- $_ := set $labels "azure.workload.identity/use" "true" }}
 {{- end }}
+{{- $tolerations := list }}
+{{- range $values.pods.tolerations }}
+{{- if not (and $values.aksAutomatic (eq (toString .key) "CriticalAddonsOnly")) }}
+{{- $tolerations = append $tolerations . }}
+{{- end }}
+{{- end }}
+{{- $scheduling := set (deepCopy $values.pods) "tolerations" $tolerations }}
 {{- $annotations := deepCopy ($values.pods.annotations | default dict) }}
 {{- /* Both are read once, when a pod starts, so a change must replace the pods. */}}
 {{- $_ := set $annotations "checksum/config" (list $files $own.identity $values.azure.tenantId | toJson | sha256sum) -}}
@@ -25,7 +32,7 @@ spec:
   automountServiceAccountToken: true
   enableServiceLinks: false
   {{- range $field := list "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
-  {{- with get $values.pods $field }}
+  {{- with get $scheduling $field }}
   {{- dict $field . | toYaml | nindent 2 }}
   {{- end }}
   {{- end }}
@@ -88,6 +95,15 @@ spec:
         periodSeconds: 10
         timeoutSeconds: 5
         failureThreshold: 6
+      {{- else if $values.aksAutomatic }}
+      {{- /* Deployment Safeguards ask for both probes on every container, and a single sweep listens on no port. */}}
+      {{- range list "readinessProbe" "livenessProbe" }}
+      {{ . }}:
+        exec:
+          command: [/usr/local/bin/nodeclaim-guard, --version]
+        periodSeconds: 60
+        timeoutSeconds: 10
+      {{- end }}
       {{- end }}
       resources:
         {{- $own.resources | default dict | toYaml | nindent 8 }}

@@ -1,6 +1,7 @@
 //! The real chart, installed by Helm. The binary runs as the rendered pods would, so a right or flag that the chart
 //! lacks fails a test here.
 
+mod aks_automatic;
 mod certificates;
 mod incidents;
 mod lifecycle;
