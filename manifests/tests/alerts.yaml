@@ -23,6 +23,19 @@ tests:
     promql_expr_test:
       - {expr: 'count_over_time(ALERTS{alertstate="firing"}[90m])', eval_time: 90m, exp_samples: []}
 
+  - name: an hour of verdicts for a new VM, a spent share of the rate limit or another provisioner fires nothing
+    interval: 1m
+    input_series:
+      - *certificate
+      - *sweeps
+      - {series: 'nodeclaim_guard_gate_verdicts_total{pod="a",verdict="deny",reason="settling"}', values: 0+9x60}
+      - {series: 'nodeclaim_guard_gate_verdicts_total{pod="a",verdict="deny",reason="paced"}', values: 0+9x60}
+      - {series: 'nodeclaim_guard_azure_requests_total{pod="a",outcome="paced"}', values: 0+9x60}
+      - {series: 'nodeclaim_guard_gate_verdicts_total{pod="a",verdict="allow",reason="other_provisioner"}', values: 0+9x60}
+    promql_expr_test:
+      # No alert is pending either.
+      - {expr: 'count_over_time(ALERTS[60m])', eval_time: 60m, exp_samples: []}
+
   - name: absent figures are noticed
     interval: 1m
     input_series: []
