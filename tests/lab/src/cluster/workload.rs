@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use http::Method;
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{DO_NOT_DISRUPT, Kind, Kube, merge, templates};
@@ -46,6 +47,11 @@ impl<'a> PodBuilder<'a> {
         self.with(json!({ "spec": { "tolerations": [{ "key": "karpenter.sh/disrupted", "operator": "Exists" }] } }))
     }
 
+    /// It has no Node, because the scheduler found none that fits.
+    pub fn pending(self) -> Self {
+        Self { phase: "Pending", ..self.with(json!({ "spec": { "nodeName": null } })) }
+    }
+
     pub fn finished(self) -> Self {
         Self { phase: "Succeeded", ..self }
     }
@@ -58,8 +64,14 @@ impl<'a> PodBuilder<'a> {
     pub async fn create(self) -> Result<()> {
         let Self { kube, name, pod, phase, budget } = self;
         kube.create(Kind::Pod, pod).await?;
-        let ready = json!({ "type": "Ready", "status": if phase == "Running" { "True" } else { "False" } });
-        kube.patch_status(Kind::Pod, &name, json!({ "status": { "phase": phase, "conditions": [ready] } })).await?;
+        let condition = match phase {
+            "Pending" => {
+                let since = format!("{:.0}", Timestamp::now());
+                json!({ "type": "PodScheduled", "status": "False", "reason": "Unschedulable", "lastTransitionTime": since })
+            }
+            _ => json!({ "type": "Ready", "status": if phase == "Running" { "True" } else { "False" } }),
+        };
+        kube.patch_status(Kind::Pod, &name, json!({ "status": { "phase": phase, "conditions": [condition] } })).await?;
         if budget {
             let spec = json!({ "minAvailable": 1, "selector": { "matchLabels": { "app": name } } });
             kube.create(Kind::DisruptionBudget, json!({ "metadata": { "name": name }, "spec": spec })).await?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use http::Method;
+use http::{Method, StatusCode};
 use parking_lot::Mutex;
 use serde_json::Value;
 
@@ -18,11 +18,24 @@ const POLL_EVERY: Duration = Duration::from_millis(250);
 pub struct ArmError {
     pub status: u16,
     pub code: String,
+    /// The method and the URL, without its query.
+    pub request: String,
+    pub body: Object,
 }
 
 impl ArmError {
     pub fn within(error: &anyhow::Error) -> Option<&Self> {
         error.downcast_ref()
+    }
+
+    fn new(method: &Method, url: &str, status: StatusCode, body: Object) -> Self {
+        let code = [body.text("/error/code"), body.text("/code")].concat();
+        Self {
+            status: status.as_u16(),
+            code,
+            request: format!("{method} {}", url.split('?').next().unwrap_or(url)),
+            body,
+        }
     }
 }
 
@@ -88,7 +101,7 @@ impl Arm {
             match body.text("/status") {
                 "InProgress" => {}
                 "Succeeded" => return Ok(()),
-                _ => return Err(ArmError { status: 200, code: body.text("/error/code").into() }.into()),
+                _ => return Err(ArmError::new(&Method::GET, url, StatusCode::OK, body).into()),
             }
         }
     }
@@ -103,7 +116,7 @@ impl Arm {
     }
 
     async fn send(&self, method: Method, url: &str, body: Option<Value>) -> Result<Accepted> {
-        let mut request = self.http.request(method, url).bearer_auth(self.token().await?);
+        let mut request = self.http.request(method.clone(), url).bearer_auth(self.token().await?);
         if let Some(body) = body {
             request = request.json(&body);
         }
@@ -115,8 +128,7 @@ impl Arm {
             self.token.lock().take();
         }
         if !status.is_success() {
-            let code = [body.text("/error/code"), body.text("/code")].concat();
-            return Err(ArmError { status: status.as_u16(), code }.into());
+            return Err(ArmError::new(&method, url, status, body).into());
         }
         Ok(Accepted { body, operation })
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::controller::{Controller, sharing_instance};
+use super::controller::{Controller, Snapshot, sharing_instance};
 use super::terminate::Instance;
 use crate::azure::names::{self, CLAIM_TAG, NODE_POOL_TAG};
 use crate::cluster::{Kind, Object};
@@ -21,7 +21,7 @@ impl Controller {
         }
         let instances = self.instances().await?;
         let nics = self.list_directly_made(&names::nic_id("")).await?;
-        let (claims, nodes) = (self.kube.list(Kind::Claim).await?, self.kube.list(Kind::Node).await?);
+        let Snapshot { claims, nodes } = self.snapshot().await?;
         let provider_id = |instance: &Instance| names::provider_id(&names::vm_id(&instance.vm));
         let is_of = |claim: &Object, instance: &Instance| claim.provider_id() == Some(&provider_id(instance));
 

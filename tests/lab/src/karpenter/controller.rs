@@ -1,4 +1,4 @@
-//! The control loop: one reconcile at a time for each claim and Node, and new claims for unmet demand.
+//! The control loop: one reconcile at a time for each NodeClaim and Node.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -14,7 +14,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Settings;
 use super::arm::Arm;
-use crate::cluster::{ClaimVersion, FINALIZER, Kind, Kube, NODE_POOL_LABEL, Object, found, merge, templates};
+use crate::cluster::{
+    ClaimVersion, FINALIZER, Kind, Kube, NODE_CLASS_GROUP, NODE_CLASS_KIND, Object, found, merge, templates,
+};
 
 const TICK: Duration = Duration::from_millis(300);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -41,7 +43,7 @@ pub struct Controller {
     stopped: CancellationToken,
 }
 
-/// The cluster at the start of a tick.
+/// The cluster at one moment, without other provisioners' NodeClaims and their Nodes.
 pub struct Snapshot {
     pub claims: Vec<Object>,
     pub nodes: Vec<Object>,
@@ -50,6 +52,14 @@ pub struct Snapshot {
 /// Those of `objects` that have the providerID of `other`.
 pub fn sharing_instance<'a>(objects: &'a [Object], other: &Object) -> Vec<&'a Object> {
     objects.iter().filter(|it| it.provider_id().is_some() && it.provider_id() == other.provider_id()).collect()
+}
+
+/// Whether the `nodeClassRef` in `spec` names no kind or group but Karpenter's. In `v1beta1` it may have a name only.
+pub fn is_own_class(spec: &Value) -> bool {
+    let field = |name| spec["nodeClassRef"][name].as_str().unwrap_or_default();
+    let api_group = field("apiVersion").split('/').next().unwrap_or_default();
+    ["", NODE_CLASS_KIND].contains(&field("kind"))
+        && [field("group"), api_group].iter().all(|group| ["", NODE_CLASS_GROUP].contains(group))
 }
 
 impl Controller {
@@ -91,11 +101,17 @@ impl Controller {
         self.journal.lock().push(format!("{about}: {error:#}"));
     }
 
+    pub async fn snapshot(&self) -> Result<Snapshot> {
+        let (claims, mut nodes) = tokio::try_join!(self.kube.list(Kind::Claim), self.kube.list(Kind::Node))?;
+        let (claims, others): (Vec<_>, Vec<_>) = claims.into_iter().partition(|claim| is_own_class(&claim["spec"]));
+        nodes.retain(|node| sharing_instance(&others, node).is_empty());
+        Ok(Snapshot { claims, nodes })
+    }
+
     async fn tick(self: &Arc<Self>) -> Result<()> {
         // Taken before the lists, so that no reconcile starts from a view older than the last one's writes.
         let busy = self.busy.lock().clone();
-        let (claims, nodes) = tokio::try_join!(self.kube.list(Kind::Claim), self.kube.list(Kind::Node))?;
-        let cluster = Arc::new(Snapshot { claims, nodes });
+        let cluster = Arc::new(self.snapshot().await?);
 
         let claims = cluster.claims.iter().map(|claim| (Kind::Claim, claim));
         for (kind, object) in claims.chain(cluster.nodes.iter().map(|node| (Kind::Node, node))) {
@@ -107,7 +123,11 @@ impl Controller {
         if !busy.contains("collectors") {
             self.background("collectors".into(), self.clone().collect());
         }
-        self.provision(&cluster).await
+        // A NodePool of `v1beta1` has no conditions.
+        if !busy.contains("NodePools") && self.kube.claim_version() == ClaimVersion::V1 {
+            self.background("NodePools".into(), self.clone().report_on_node_pools(cluster.clone()));
+        }
+        self.scale(&cluster).await
     }
 
     async fn reconcile(self: Arc<Self>, kind: Kind, object: Object, cluster: Arc<Snapshot>) -> Result<()> {
@@ -118,22 +138,6 @@ impl Controller {
             (_, true) => self.terminate_node(&object, &cluster).await,
             (_, false) => Ok(()),
         }
-    }
-
-    async fn provision(&self, cluster: &Snapshot) -> Result<()> {
-        // The trap: one claim without a providerID, deleting or not, stops all provisioning.
-        if cluster.claims.iter().any(|claim| claim.provider_id().is_none()) {
-            return Ok(());
-        }
-        for (pool, wanted) in self.settings().demand {
-            let serves = |claim: &&Object| !claim.is_deleting() && claim.label(NODE_POOL_LABEL) == Some(&pool);
-            for _ in cluster.claims.iter().filter(serves).count()..wanted {
-                let suffix: String = std::iter::repeat_with(fastrand::lowercase).take(5).collect();
-                let claim = templates::claim(self.kube.claim_version(), &format!("{pool}-{suffix}"), Some(&pool));
-                self.kube.create(Kind::Claim, claim).await?;
-            }
-        }
-        Ok(())
     }
 
     /// Makes `conditions` true on a claim, and merges `status` into the rest of its status.

@@ -6,18 +6,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use http::Method;
+use jiff::Timestamp;
 use serde_json::json;
 
 use super::Mode;
-use super::arm::{Accepted, ArmError};
+use super::arm::Accepted;
 use super::controller::{Controller, Snapshot, sharing_instance};
+use super::failures::{lack_of_capacity, sdk_text};
 use super::terminate::Instance;
 use crate::azure::{Tags, names};
-use crate::cluster::{Kind, MACHINE_ANNOTATION, NODE_POOL_LABEL, Object, templates};
+use crate::cluster::{Kind, MACHINE_ANNOTATION, NODE_POOL_LABEL, Object, found, templates};
 
 /// A create that Azure has accepted.
 struct Launch {
-    claim: String,
+    claim: Object,
     mode: Mode,
     instance: Instance,
     accepted: Accepted,
@@ -41,11 +43,27 @@ impl Controller {
                 failed => (failed, settings.launch_timeout),
             },
         };
-        let out_of_quota = outcome.as_ref().err().and_then(ArmError::within).is_some_and(|error| error.status == 409);
-        if out_of_quota || timeout.is_some_and(|timeout| claim.age() > timeout) {
+        let lack = outcome.as_ref().err().and_then(lack_of_capacity);
+        match (lack, &outcome) {
+            (Some(cause), _) => self.record_insufficient_capacity(claim, cause).await,
+            (None, Err(error)) => self.report_launch_error(claim, &sdk_text(error)).await?,
+            (None, Ok(())) => {}
+        }
+        if lack.is_some() || timeout.is_some_and(|timeout| claim.age() > timeout) {
             self.kube.delete(Kind::Claim, claim.name()).await?;
         }
         outcome
+    }
+
+    /// Puts an error that Karpenter does not know into `Launched`. The NodeClaim stays, and its launch is retried.
+    async fn report_launch_error(&self, claim: &Object, message: &str) -> Result<()> {
+        let mut conditions = claim.items("/status/conditions").to_vec();
+        let old = conditions.extract_if(.., |condition| condition["type"] == "Launched").next();
+        let mut launched = old.unwrap_or_else(|| templates::condition("Launched", false, Timestamp::now()));
+        (launched["reason"], launched["message"]) = ("CreateInstanceFailed".into(), message.into());
+        conditions.push(launched);
+        let patch = json!({ "status": { "conditions": conditions } });
+        found(self.kube.patch_status(Kind::Claim, claim.name(), patch).await).map(drop)
     }
 
     async fn launch(self: &Arc<Self>, claim: &Object, mode: Mode) -> Result<()> {
@@ -55,7 +73,7 @@ impl Controller {
             true => self.put_machine(name, tags).await?,
             false => self.put_vm(name, tags, mode).await?,
         };
-        let launch = Launch { claim: name.into(), mode, instance: instance.clone(), accepted };
+        let launch = Launch { claim: claim.clone(), mode, instance: instance.clone(), accepted };
         if pool.is_some() {
             let this = self.clone();
             self.background(format!("poller {name}"), async move { this.see_through(launch).await });
@@ -101,8 +119,7 @@ impl Controller {
     async fn see_through(&self, launch: Launch) -> Result<()> {
         let deadline = self.settings().batch_timeout.filter(|_| launch.mode == Mode::MachineApiHeaderBatch);
         if let Err(error) = self.poll(&launch.accepted, deadline).await {
-            self.delete_instance(&launch.instance).await?;
-            self.kube.delete(Kind::Claim, &launch.claim).await?;
+            self.clean_up(&launch, &error).await?;
             return Err(error);
         }
         for extension in launch.mode.extensions() {
@@ -110,6 +127,21 @@ impl Controller {
             self.arm.begin(Method::PUT, &id, Some(json!({}))).await?;
         }
         Ok(())
+    }
+
+    async fn clean_up(&self, Launch { claim, instance, .. }: &Launch, error: &anyhow::Error) -> Result<()> {
+        // A standalone NodeClaim waits for its create, so it has no providerID that leads to the instance.
+        let is_launched = claim.label(NODE_POOL_LABEL).is_some();
+        if is_launched {
+            let cause = lack_of_capacity(error).map_or_else(|| sdk_text(error), Into::into);
+            self.record_async_failure(claim, &cause).await;
+        }
+        // Otherwise the NodeClaim's termination deletes the instance. That delete finds it, as Karpenter's does, and
+        // so sets `InstanceTerminating`.
+        if !is_launched || !self.kube.is_live(Kind::Claim, claim.name()).await? {
+            self.delete_instance(instance).await?;
+        }
+        self.kube.delete(Kind::Claim, claim.name()).await
     }
 
     async fn poll(&self, create: &Accepted, deadline: Option<Duration>) -> Result<()> {

@@ -8,11 +8,17 @@
 //! | A restart in the middle of a create | [`Karpenter::restart`] |
 //! | A create never ends | [`Create::Hangs`](crate::azure::Create::Hangs) |
 //! | A failed create leaves its NIC | [`Create::Refused`](crate::azure::Create::Refused) |
+//! | An allocation fails | [`Create::Fails`](crate::azure::Create::Fails) |
+//! | A launch is retried for ever, as in a full subnet | [`Azure::inject`](crate::azure::Azure::inject) on its PUT |
 
 pub(crate) mod arm;
 mod collect;
 mod controller;
+mod events;
+mod failures;
 mod launch;
+mod node_pools;
+mod scale;
 mod terminate;
 
 use std::collections::BTreeMap;
@@ -71,6 +77,8 @@ pub struct Settings {
     pub mode: Mode,
     /// How many claims pending pods need in each pool.
     pub demand: BTreeMap<String, usize>,
+    /// Deletes a NodePool's newest initialized NodeClaims while it has more than its `demand`.
+    pub scales_down: bool,
     pub launch_timeout: Option<Duration>,
     pub registration_timeout: Option<Duration>,
     /// When header-batch mode gives up on a create. No other mode does.
@@ -123,7 +131,7 @@ impl Karpenter {
         self.start();
     }
 
-    /// Lets pending pods need this many nodes of `pool`, and starts Karpenter. It never scales down.
+    /// Lets pending pods need this many nodes of `pool`, and starts Karpenter. See also [`Settings::scales_down`].
     pub fn demand(&self, pool: &str, nodes: usize) {
         self.settings().demand.insert(pool.into(), nodes);
         self.start();

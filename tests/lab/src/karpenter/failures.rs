@@ -1,0 +1,31 @@
+//! What Karpenter says of a create that failed.
+
+use http::StatusCode;
+
+use super::arm::ArmError;
+
+/// Karpenter cuts a condition's message at this many characters.
+const LONGEST_MESSAGE: usize = 1200;
+
+/// For an error that Karpenter knows as a lack of capacity, its own words, which leave out Azure's error code.
+pub fn lack_of_capacity(error: &anyhow::Error) -> Option<&'static str> {
+    let error = ArmError::within(error)?;
+    match error.code.as_str() {
+        "OperationNotAllowed" if error.body.text("/error/message").contains("quota") => {
+            Some("insufficient capacity, the subscription has reached its regional vCPU quota")
+        }
+        "AllocationFailed" | "ZonalAllocationFailed" => Some("unable to allocate resources for this VM size"),
+        _ => None,
+    }
+}
+
+/// Any error as Azure's Go SDK prints it.
+pub fn sdk_text(error: &anyhow::Error) -> String {
+    let Some(ArmError { status, code, request, body }) = ArmError::within(error) else { return format!("{error:#}") };
+    let phrase = StatusCode::from_u16(*status).ok().and_then(|status| status.canonical_reason()).unwrap_or_default();
+    let (dashes, body) = ("-".repeat(80), &body.0);
+    let text = format!(
+        "{request}\n{dashes}\nRESPONSE {status}: {status} {phrase}\nERROR CODE: {code}\n{dashes}\n{body:#}\n{dashes}\n"
+    );
+    text.chars().take(LONGEST_MESSAGE).collect()
+}
