@@ -14,6 +14,7 @@ mod install;
 mod ledger;
 mod lifecycle;
 mod neighbours;
+mod ordinary_day;
 mod outages;
 mod real_clusters;
 mod refusals;
