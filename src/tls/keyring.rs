@@ -23,7 +23,7 @@ use rcgen::{
 use time::OffsetDateTime;
 
 use super::renewal::{Holdings, Lifetimes, Step};
-use super::{Error, Pair, validity_of};
+use super::{Error, Pair, pem_text, validity_of};
 
 pub type Data = BTreeMap<String, ByteString>;
 
@@ -44,7 +44,7 @@ pub struct Keyring {
 
 impl Keyring {
     pub fn read(data: &Data) -> Self {
-        let text = |key| data.get(key).map(|value| String::from_utf8_lossy(&value.0).into_owned()).unwrap_or_default();
+        let text = |key| data.get(key).map(|value| pem_text(&value.0)).unwrap_or_default();
         Self {
             format: if data.is_empty() { FORMAT.into() } else { text("format") },
             bundle: text("ca.crt"),
@@ -201,6 +201,15 @@ mod tests {
         let written = started().data();
         assert!(written.keys().eq(stored.keys()));
         assert_eq!(written["format"].0, b"1");
+    }
+
+    #[test]
+    fn a_byte_order_mark_in_the_secret_does_not_reach_the_ca_bundle() {
+        let (plain, mut marked) = (started(), started().data());
+        for key in ["ca.crt", "ca.key", "tls.crt", "tls.key"] {
+            marked.insert(key.into(), ByteString(["\u{feff}".as_bytes(), &plain.data()[key].0].concat()));
+        }
+        assert!(Keyring::read(&marked).data() == plain.data());
     }
 
     #[test]

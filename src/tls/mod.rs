@@ -20,7 +20,7 @@ use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
 use pair::Pair;
-pub use pair::validity_of;
+pub use pair::{certificates, pem_text, validity_of};
 pub use trust::verify;
 
 /// Where the certificate comes from.

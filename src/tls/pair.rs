@@ -22,7 +22,8 @@ pub struct Pair {
 impl Pair {
     pub fn parse(cert: &[u8], key: &[u8]) -> Result<Self, Error> {
         let chain = certificates(cert)?;
-        let key = PrivateKeyDer::from_pem_slice(key).map_err(|error| Error::Key(error.to_string()))?;
+        let key =
+            PrivateKeyDer::from_pem_slice(pem_text(key).as_bytes()).map_err(|error| Error::Key(error.to_string()))?;
         let key = CertifiedKey::from_der(chain, key, &provider()).map_err(|error| match error {
             rustls::Error::InconsistentKeys(_) => Error::Mismatch,
             rustls::Error::InvalidCertificate(_) => Error::Certificate(error.to_string()),
@@ -50,13 +51,23 @@ pub fn provider() -> CryptoProvider {
     rustls::crypto::aws_lc_rs::default_provider()
 }
 
-/// The not-before and not-after times of each certificate in a bundle. A bundle with none is an error.
+/// The not-before and not-after times of each certificate in a bundle. A bundle with none is an error. So is one with
+/// a certificate behind a byte order mark, because the API server would not find it in a `caBundle`.
 pub fn validity_of(pem: &[u8]) -> Result<Vec<(Timestamp, Timestamp)>, Error> {
-    certificates(pem)?.iter().map(validity).collect()
+    let all = certificates(pem)?;
+    if CertificateDer::pem_slice_iter(pem).flatten().count() < all.len() {
+        return Err(Error::Certificate("it has a byte order mark, and must be UTF-8 without one".into()));
+    }
+    all.iter().map(validity).collect()
+}
+
+/// PEM without byte order marks, which hide the section that follows. Joined files can have several.
+pub fn pem_text(bytes: &[u8]) -> String {
+    encoding_rs::UTF_8.decode(bytes).0.replace('\u{feff}', "")
 }
 
 pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
-    match CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>() {
+    match CertificateDer::pem_slice_iter(pem_text(pem).as_bytes()).collect::<Result<Vec<_>, _>>() {
         Ok(all) if all.is_empty() => Err(Error::Certificate("it has no BEGIN CERTIFICATE section".into())),
         Ok(all) => Ok(all),
         Err(error) => Err(Error::Certificate(error.to_string())),
@@ -92,6 +103,17 @@ pub mod tests {
         let bundle = expiring_in(2030).0 + &expiring_in(2140).0;
         let dates = validity_of(bundle.as_bytes()).unwrap();
         assert_eq!(dates, [(start_of(2020), start_of(2030)), (start_of(2020), start_of(2140))]);
+    }
+
+    #[test]
+    fn a_byte_order_mark_hides_no_section() {
+        let ((cert, key), (ca, _)) = (expiring_in(2030), expiring_in(2040));
+        let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+        let (chain, key) = (format!("\u{feff}{cert}\u{feff}{ca}"), format!("\u{feff}{key}"));
+        for pair in [Pair::parse(chain.as_bytes(), key.as_bytes()), Pair::parse(&utf16(&chain), &utf16(&key))] {
+            let pair = pair.unwrap();
+            assert_eq!((pair.expires_at, pair.key.cert.len()), (start_of(2030), 2));
+        }
     }
 
     #[test]
