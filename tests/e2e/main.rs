@@ -11,6 +11,7 @@ mod gate_release;
 mod gate_rules;
 mod incidents;
 mod install;
+mod kubeconfigs;
 mod ledger;
 mod lifecycle;
 mod neighbours;
