@@ -1,12 +1,13 @@
 //! Which Azure cloud to talk to.
 
-use std::{path::Path, process::Stdio};
+use std::path::Path;
 
+use encoding_rs::UTF_8;
 use serde_json::Value;
 use url::Url;
 
-use super::ConfigError;
-use crate::model::{time::secs, words};
+use super::{ConfigError, az};
+use crate::model::words;
 
 words! {
     CloudName { Public = "AzurePublicCloud", UsGovernment = "AzureUSGovernmentCloud", China = "AzureChinaCloud" }
@@ -68,12 +69,14 @@ impl Cloud {
     pub fn from_file(path: &Path) -> Result<Self, ConfigError> {
         std::fs::read(path)
             .map_err(|error| error.to_string())
-            .and_then(|bytes| Self::from_environment(&decode(&bytes)?))
+            .and_then(|bytes| Self::from_environment(&bytes))
             .map_err(|why| ConfigError(format!("cannot use the environment file {}: {why}", path.display())))
     }
 
-    fn from_environment(text: &str) -> Result<Self, String> {
-        let json: Value = serde_json::from_str(text).map_err(|error| format!("it is not JSON: {error}"))?;
+    fn from_environment(bytes: &[u8]) -> Result<Self, String> {
+        // A byte order mark overrides UTF-8. Windows PowerShell's `>` writes UTF-16 with one.
+        let json: Value =
+            serde_json::from_str(&UTF_8.decode(bytes).0).map_err(|error| format!("it is not JSON: {error}"))?;
         // Karpenter reads this file with Go, which ignores the letter case of keys.
         let field = |name: &str| {
             let found = json.as_object().into_iter().flatten().find(|(key, _)| key.trim().eq_ignore_ascii_case(name));
@@ -83,34 +86,27 @@ impl Cloud {
         Self::new(field("resourceManagerEndpoint")?, field("activeDirectoryEndpoint")?, field("tokenAudience")?)
     }
 
-    /// The cloud that `az cloud set` chose, if the Azure CLI is there to say.
-    pub async fn from_cli() -> Option<Self> {
-        let mut az = tokio::process::Command::new(if cfg!(windows) { "az.cmd" } else { "az" });
-        az.args(["cloud", "show", "-o", "json"]).stdin(Stdio::null()).kill_on_drop(true);
-        let output = tokio::time::timeout(secs(15), az.output()).await.ok()?.ok()?;
-        let json: Value = serde_json::from_slice(&output.stdout).ok()?;
-        let endpoint = |name: &str| json.get("endpoints")?.get(name)?.as_str();
+    /// The cloud that `az cloud set` chose, or why the Azure CLI did not say.
+    pub async fn from_cli() -> Result<Self, String> {
+        let cloud = az::cloud_show().await.and_then(|shown| Self::from_shown(&shown));
+        cloud.map_err(|why| {
+            format!("`az cloud show` failed, and neither --cloud nor --environment-file names a cloud: {why}")
+        })
+    }
+
+    fn from_shown(text: &str) -> Result<Self, String> {
+        let json: Value = serde_json::from_str(text).map_err(|error| format!("its output is not JSON: {error}"))?;
+        let endpoint = |name: &str| {
+            let value = json.get("endpoints").and_then(|all| all.get(name)?.as_str());
+            value.filter(|value| !value.trim().is_empty()).ok_or_else(|| format!("its output has no endpoints.{name}"))
+        };
         Self::new(endpoint("resourceManager")?, endpoint("activeDirectory")?, endpoint("activeDirectoryResourceId")?)
-            .ok()
     }
 
     /// The audience keeps its final slash, so the usual scope has two.
     pub fn token_scope(&self) -> String {
         format!("{}/.default", self.audience)
     }
-}
-
-/// Text as editors save it. Windows PowerShell's `>` writes UTF-16.
-fn decode(bytes: &[u8]) -> Result<String, String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    text.ok_or_else(|| "it is neither UTF-8 nor UTF-16 text".to_owned())
 }
 
 #[cfg(test)]
@@ -141,15 +137,28 @@ mod tests {
         let marked = format!("\u{feff}{FILE}");
         let utf16: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [FILE.as_bytes(), marked.as_bytes(), &utf16] {
-            let cloud = Cloud::from_environment(&decode(bytes).unwrap());
+            let cloud = Cloud::from_environment(bytes);
             assert_eq!(cloud, Cloud::new("https://arm.example/", "https://login.example", "https://core.example/"));
+        }
+    }
+
+    #[test]
+    fn the_cli_sets_endpoint_authority_and_audience_together() {
+        let shown = r#"{"name": "AzureUSGovernment", "endpoints": {
+            "activeDirectory": "https://login.microsoftonline.us",
+            "activeDirectoryResourceId": "https://management.core.usgovcloudapi.net/",
+            "resourceManager": "https://management.usgovcloudapi.net/"}}"#;
+        assert_eq!(Cloud::from_shown(shown), Ok(Cloud::named(CloudName::UsGovernment).unwrap()));
+        for key in ["activeDirectory", "activeDirectoryResourceId", "resourceManager"] {
+            let partial = shown.replace(&format!("\"{key}\""), "\"other\"");
+            assert_eq!(Cloud::from_shown(&partial), Err(format!("its output has no endpoints.{key}")));
         }
     }
 
     #[test]
     fn a_missing_key_is_named() {
         assert_eq!(
-            Cloud::from_environment(&FILE.replace("tokenAudience", "x")).unwrap_err(),
+            Cloud::from_environment(FILE.replace("tokenAudience", "x").as_bytes()).unwrap_err(),
             "it has no tokenAudience"
         );
     }

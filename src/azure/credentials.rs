@@ -5,6 +5,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use azure_core::{
     cloud::CustomConfiguration,
     credentials::{AccessToken, Secret, TokenCredential},
+    error::ErrorKind,
     http::{ClientOptions, RetryOptions, Transport},
 };
 use azure_identity::{
@@ -12,11 +13,12 @@ use azure_identity::{
     ClientSecretCredentialOptions, ManagedIdentityCredential, ManagedIdentityCredentialOptions, UserAssignedId,
     WorkloadIdentityCredential, WorkloadIdentityCredentialOptions,
 };
+use base64::prelude::*;
 use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::{sync::OwnedMutexGuard, time::Instant};
 
-use super::{Cloud, ConfigError};
+use super::{Cloud, ConfigError, az};
 use crate::model::{
     failure::{Cause, Failure},
     text,
@@ -30,10 +32,24 @@ const RETRY_AFTER: Duration = secs(5);
 
 #[derive(Clone)]
 pub enum Identity {
-    Workload { tenant: String, client: String, token_file: PathBuf },
-    ClientSecret { tenant: String, client: String, secret: Secret },
-    Managed { client: Option<String> },
+    Workload {
+        tenant: String,
+        client: String,
+        token_file: PathBuf,
+    },
+    ClientSecret {
+        tenant: String,
+        client: String,
+        secret: Secret,
+    },
+    Managed {
+        client: Option<String>,
+    },
     Cli,
+    /// The Azure CLI did not say which cloud it uses. Every sign-in fails with `why`, so no call goes to another cloud.
+    CliWithoutCloud {
+        why: String,
+    },
 }
 
 impl Identity {
@@ -61,7 +77,9 @@ impl Identity {
             Self::Workload { .. } => "workload identity",
             Self::ClientSecret { .. } => "a client secret",
             Self::Managed { .. } => "managed identity",
-            Self::Cli => "the Azure CLI (run `az login`, or in a pod set up workload identity)",
+            Self::Cli | Self::CliWithoutCloud { .. } => {
+                "the Azure CLI (run `az login`, or in a pod set up workload identity)"
+            }
         }
     }
 }
@@ -131,6 +149,13 @@ impl Credentials {
         }
     }
 
+    /// The `oid` in the current token, if that is a JWT. It is only shown, and nothing is decided by it.
+    pub fn object_id(&self) -> Option<String> {
+        let token = self.held.lock().as_ref()?.token.clone().ok()?;
+        let payload = BASE64_URL_SAFE_NO_PAD.decode(token.to_str().ok()?.split('.').nth(1)?).ok()?;
+        Some(serde_json::from_slice::<serde_json::Value>(&payload).ok()?.get("oid")?.as_str()?.to_owned())
+    }
+
     async fn renew(&self, subscription: &str, is_rejected: bool) -> Result<HeaderValue, Failure> {
         let not_before = Instant::now() + if is_rejected { RETRY_AFTER } else { Duration::ZERO };
         let answer = self.sign_in(subscription).await;
@@ -189,8 +214,12 @@ impl Credentials {
             // Naming the subscription picks its tenant, for people who are signed in to several.
             Identity::Cli => AzureCliCredential::new(Some(AzureCliCredentialOptions {
                 subscription: Some(subscription.to_lowercase()),
+                executor: Some(Arc::new(az::Unquoted)),
                 ..AzureCliCredentialOptions::default()
             }))?,
+            Identity::CliWithoutCloud { why } => {
+                return Err(azure_core::Error::with_message(ErrorKind::Credential, why));
+            }
         })
     }
 

@@ -3,6 +3,7 @@
 pub mod access;
 mod answer;
 mod arm;
+mod az;
 pub mod budget;
 mod cloud;
 mod credentials;

@@ -60,13 +60,18 @@ impl AzureArgs {
     }
 
     pub async fn connect(&self, role: Role) -> Result<Arc<Arm>, Stop> {
-        let identity = Identity::choose(self.managed_identity, values::variable)?;
+        let mut identity = Identity::choose(self.managed_identity, values::variable)?;
         let mut cloud = match (&self.environment_file, self.cloud, &identity) {
             (Some(file), ..) => Cloud::from_file(file)?,
             (None, Some(name), _) => Cloud::named(name)?,
-            (None, None, Identity::Cli) => {
-                Cloud::from_cli().await.map_or_else(|| Cloud::named(CloudName::Public), Ok)?
-            }
+            (None, None, Identity::Cli) => match Cloud::from_cli().await {
+                Ok(cloud) => cloud,
+                // The command still reports what Kubernetes shows. Without a token it sends nothing to this cloud.
+                Err(why) => {
+                    identity = Identity::CliWithoutCloud { why };
+                    Cloud::named(CloudName::Public)?
+                }
+            },
             (None, None, _) => Cloud::named(CloudName::Public)?,
         };
         cloud.arm = self.arm_endpoint.clone().unwrap_or(cloud.arm);
