@@ -40,13 +40,26 @@ impl Answer {
         (200..300).contains(&self.status)
     }
 
-    fn error(&self) -> (String, String) {
-        let parsed = self.body.as_ref().ok().and_then(|body| serde_json::from_slice::<ArmError>(body).ok());
-        match parsed {
-            Some(ArmError { error: Some(inner), .. }) => inner.parts(),
-            Some(bare) => bare.parts(),
-            None => (String::new(), self.describe_body()),
+    fn arm_error(&self) -> Option<ArmError> {
+        match serde_json::from_slice(self.body.as_ref().ok()?).ok()? {
+            ArmError { error: Some(inner), .. } => Some(*inner),
+            bare => Some(bare),
         }
+    }
+
+    fn error(&self) -> (String, String) {
+        self.arm_error().map_or_else(|| (String::new(), self.describe_body()), |error| error.parts())
+    }
+
+    /// The api-versions that ARM lists, if it refused ours. Such a call had no effect, and says nothing of the resource.
+    ///
+    /// 400 `NoRegisteredProviderFound` and 404 `InvalidResourceType` have this wording. `InvalidApiVersionParameter` has
+    /// another, and is left out: it lists the versions of ARM's own API, not those of the resource type.
+    pub fn supported_versions(&self) -> Option<Vec<String>> {
+        let message = matches!(self.status, 400 | 404).then(|| self.arm_error()?.message)??.to_lowercase();
+        let (_, rest) = message.split_once("supported api-versions are")?;
+        let listed = rest.split('\'').nth(1).unwrap_or_default();
+        Some(listed.split(',').map(|version| version.trim().to_owned()).collect())
     }
 
     fn describe_body(&self) -> String {
@@ -62,11 +75,12 @@ impl Answer {
     }
 
     pub fn failure_code_is(&self, status: u16, code: &str) -> bool {
-        self.status == status && self.error().0.eq_ignore_ascii_case(code)
+        self.status == status && self.error().0.eq_ignore_ascii_case(code) && self.supported_versions().is_none()
     }
 
     pub fn proof(&self) -> Option<Proof> {
-        (self.status == 404).then(|| Proof::from_answer(self.status, &self.error().0, self.at))?
+        (self.status == 404 && self.supported_versions().is_none())
+            .then(|| Proof::from_answer(self.status, &self.error().0, self.at))?
     }
 
     /// Why this is not the answer that we hoped for.
@@ -81,7 +95,7 @@ impl Answer {
             (429, _) => Cause::Throttled,
             (400, "nicreservedforanothervm") => Cause::Reserved(reservation(&message)),
             (400, "nicinuse") | (409, _) => Cause::Conflict,
-            (404, _) => Cause::Missing,
+            (404, _) if self.supported_versions().is_none() => Cause::Missing,
             _ => Cause::Other,
         };
         let note = match cause {
@@ -177,6 +191,22 @@ pub mod tests {
             assert!(matches!(answer.presence(|_| Some(())), Presence::Unknown(_)));
         }
         assert!(matches!(refusal(404, "NotFound", "").presence(|_| Some(())), Presence::Gone(_)));
+    }
+
+    #[test]
+    fn a_refused_version_is_neither_gone_nor_missing_and_its_whole_list_is_read() {
+        let old = "2019-01-01, ".repeat(100);
+        let message =
+            format!("The supported api-versions are '{old}2027-01-01,2027-01-02-preview'. The locations are 'x'.");
+        for (status, code) in [(400, "NoRegisteredProviderFound"), (404, "InvalidResourceType"), (404, "NotFound")] {
+            let answer = refusal(status, code, &message);
+            assert_eq!(answer.supported_versions().unwrap()[100..], ["2027-01-01", "2027-01-02-preview"]);
+            assert!(answer.proof().is_none() && !answer.failure_code_is(404, "NotFound"), "{code}");
+            assert_eq!(answer.failure().cause, Cause::Other);
+        }
+        let of_arm_itself =
+            "The api-version 'x' is invalid. The supported versions are '2025-04-01,2024-10-01-preview'.";
+        assert_eq!(refusal(400, "InvalidApiVersionParameter", of_arm_itself).supported_versions(), None);
     }
 
     #[test]

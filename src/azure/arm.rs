@@ -13,7 +13,7 @@ use super::{
     answer::Answer,
     sdk::{self, Verb},
     transport::{Call, Transport},
-    wire,
+    versions, wire,
 };
 use crate::model::{
     azure::{Disk, Listing, Machine, Nic, Vm},
@@ -37,6 +37,7 @@ pub struct Config {
     pub allowance: Allowance,
     /// For one call.
     pub timeout: Duration,
+    /// For reads of Machines, until ARM refuses it.
     pub machines_api_version: String,
 }
 
@@ -117,7 +118,7 @@ impl Arm {
     }
 
     async fn delete_machine(&self, id: &MachineId) -> Result<Answer, Failure> {
-        let url = self.url(&format!("{}/deleteMachines", id.pool), &self.machines_api_version);
+        let url = self.url(&format!("{}/deleteMachines", id.pool), versions::DELETE_MACHINES);
         // One unknown name fails the whole call, so each Machine gets its own.
         let body = json!({"machineNames": [id.name.as_str()]});
         self.transport.send(&call(Operation::DeleteMachine, &id.pool.scope), Method::POST, url, Some(body)).await

@@ -9,6 +9,7 @@ mod cloud;
 mod credentials;
 mod sdk;
 mod transport;
+mod versions;
 mod wire;
 
 pub use arm::{Arm, Config};

@@ -10,13 +10,22 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 use url::Url;
 
-use super::{Config, ConfigError, Identity, answer::Answer, budget::Budget, credentials::Credentials};
-use crate::model::{
-    calls::{CallCounts, Operation, Outcome},
-    failure::{Cause, Failure},
-    id::Name,
-    text,
-    time::{self, secs},
+use super::{
+    Config, ConfigError, Identity,
+    answer::Answer,
+    budget::Budget,
+    credentials::Credentials,
+    versions::{Replacement, Versions},
+};
+use crate::{
+    model::{
+        calls::{CallCounts, Operation, Outcome},
+        failure::{Cause, Failure},
+        id::Name,
+        text,
+        time::{self, secs},
+    },
+    tls,
 };
 
 /// ARM itself sends at most 8 MB.
@@ -24,6 +33,8 @@ const LARGEST_PAGE: usize = 32 << 20;
 const LARGEST_RESOURCE: usize = 4 << 20;
 /// How long a read may wait for the budget. A delete never waits, or its last look would go stale.
 const PATIENCE: Duration = secs(3);
+/// How often one call is sent again with another api-version.
+const MOST_RESENDS: usize = 2;
 const UNSTATED_RETRY_AFTER: Duration = secs(10);
 
 /// What a request is for.
@@ -42,7 +53,8 @@ pub struct Transport {
     /// How far Azure's clock was ahead of ours in its last answer.
     pub clock_ahead: Mutex<Option<SignedDuration>>,
     http: reqwest::Client,
-    credentials: Arc<Credentials>,
+    pub credentials: Arc<Credentials>,
+    versions: Mutex<Versions>,
     timeout: Duration,
 }
 
@@ -61,12 +73,13 @@ impl Transport {
             clock_ahead: Mutex::default(),
             http,
             credentials: Credentials::new(config.identity.clone(), config.cloud.clone(), sign_in),
+            versions: Mutex::default(),
             timeout: config.timeout,
         })
     }
 
     pub async fn send(&self, call: &Call, method: Method, url: Url, body: Option<Value>) -> Result<Answer, Failure> {
-        let result = self.exchange(call, method, url, body).await;
+        let result = self.negotiate(call, method, url, body).await;
         let outcome = match result.as_ref().map_err(|failure| failure.cause) {
             Ok(answer) => answer.outcome(),
             Err(Cause::Timeout) => Outcome::Timeout,
@@ -78,16 +91,41 @@ impl Transport {
         result
     }
 
-    async fn exchange(&self, call: &Call, method: Method, url: Url, body: Option<Value>) -> Result<Answer, Failure> {
+    /// Sends the call, and sends it again if ARM refuses its api-version and lists another. A delete is sent again too,
+    /// because the next sweep may be a new process that would begin with the refused version.
+    async fn negotiate(
+        &self,
+        call: &Call,
+        method: Method,
+        mut url: Url,
+        body: Option<Value>,
+    ) -> Result<Answer, Failure> {
         if url.origin() != self.endpoint.origin() {
             let origin = text::excerpt(&url.origin().ascii_serialization());
             return Err(Failure::new(Cause::Other, "Azure's nextLink leads to another origin", origin));
         }
+        self.pay(call).await?;
+        let (started, mut resends) = (Instant::now(), 0..MOST_RESENDS);
+        loop {
+            self.versions.lock().apply(call.operation, &mut url);
+            let answer = self.exchange(call, &method, &url, body.as_ref()).await?;
+            let supported = answer.supported_versions();
+            let replacement = supported.and_then(|listed| self.versions.lock().replace(call.operation, &url, &listed));
+            let last_look_is_stale = call.operation.is_delete() && started.elapsed() > PATIENCE;
+            match replacement.filter(|_| !last_look_is_stale && resends.next().is_some()) {
+                None => return Ok(answer),
+                Some(Replacement::Chosen) if call.vm.is_none() => self.pay_ahead(call)?,
+                Some(_) => self.pay(call).await?,
+            }
+        }
+    }
+
+    /// Sends a call that is paid for.
+    async fn exchange(&self, call: &Call, method: &Method, url: &Url, body: Option<&Value>) -> Result<Answer, Failure> {
         let attempt = async |token: &HeaderValue| {
             let request = self.http.request(method.clone(), url.clone()).header(header::AUTHORIZATION, token);
-            self.attempt(call, if let Some(body) = &body { request.json(body) } else { request }).await
+            self.attempt(call, if let Some(body) = body { request.json(body) } else { request }).await
         };
-        self.pay(call).await?;
         let token = self.credentials.bearer(call.subscription.as_str(), None).await?;
         let answer = attempt(&token).await?;
         let renewed = match answer.status {
@@ -110,6 +148,14 @@ impl Transport {
             tokio::time::sleep(wait).await;
         }
         Ok(())
+    }
+
+    /// Pays without waiting, so that later calls wait longer. Otherwise a budget with room for just one call would go to
+    /// the refused version in every process. A `Retry-After` still holds.
+    fn pay_ahead(&self, call: &Call) -> Result<(), Failure> {
+        let (mut budget, now) = (self.budget.lock(), Timestamp::now());
+        let is_throttled = budget.spent(now).throttled_until.contains_key(&call.operation);
+        budget.take(call.operation, None, if is_throttled { Duration::ZERO } else { Duration::MAX }, now).map(drop)
     }
 
     async fn attempt(&self, call: &Call, request: reqwest::RequestBuilder) -> Result<Answer, Failure> {
@@ -148,6 +194,9 @@ fn client(
 ) -> Result<reqwest::Client, ConfigError> {
     let found = rustls_native_certs::load_native_certs();
     let mut roots = rustls::RootCertStore::empty();
+    // That crate misses a certificate that follows a byte order mark.
+    let file = std::env::var_os("SSL_CERT_FILE").and_then(|path| tls::certificates(&std::fs::read(path).ok()?).ok());
+    roots.add_parsable_certificates(file.into_iter().flatten().filter(|cert| !found.certs.contains(cert)));
     roots.add_parsable_certificates(found.certs);
     if roots.is_empty() {
         let why = found.errors.first().map_or_else(|| "none was found".to_owned(), ToString::to_string);

@@ -2,6 +2,7 @@
 //!
 //! They are one test binary, so that they link once and share control planes.
 
+mod api_versions;
 mod azure_access;
 mod cli;
 mod controls;

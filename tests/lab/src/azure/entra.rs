@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use base64::prelude::*;
 use jiff::Timestamp;
 use serde_json::json;
 
@@ -20,6 +21,8 @@ pub const REAPER: &str = "reaper";
 #[derive(Clone, Debug)]
 pub struct Identity {
     pub client_id: String,
+    /// It follows from the name, so that output can be compared with a snapshot.
+    pub object_id: String,
     pub client_secret: String,
     /// The one service account token that its federated credential accepts.
     pub federated_token: String,
@@ -27,8 +30,16 @@ pub struct Identity {
 }
 
 impl Identity {
-    fn new(role: Role) -> Self {
-        Self { client_id: guid(), client_secret: secret("secret"), federated_token: secret("federated"), role }
+    fn new(name: &str, role: Role) -> Self {
+        let number = name.bytes().fold(0_u64, |number, byte| (number << 8 | u64::from(byte)) & 0xffff_ffff_ffff);
+        let object_id = format!("0b1ec71d-0000-4000-8000-{number:012x}");
+        Self {
+            client_id: guid(),
+            object_id,
+            client_secret: secret("secret"),
+            federated_token: secret("federated"),
+            role,
+        }
     }
 }
 
@@ -50,7 +61,10 @@ pub(super) struct Directory {
 impl Default for Directory {
     fn default() -> Self {
         let roles = [(KARPENTER, Role::new(&["*"])), (GATE, Role::gate()), (REAPER, Role::reaper())];
-        Self { identities: roles.map(|(name, role)| (name.into(), Identity::new(role))).into(), tokens: HashMap::new() }
+        Self {
+            identities: roles.map(|(name, role)| (name.into(), Identity::new(name, role))).into(),
+            tokens: HashMap::new(),
+        }
     }
 }
 
@@ -67,7 +81,7 @@ impl Directory {
 impl State {
     /// The identity of this name. One that did not exist is created, without any right.
     pub fn identity(&mut self, name: &str) -> &mut Identity {
-        self.directory.identities.entry(name.into()).or_insert_with(|| Identity::new(Role::default()))
+        self.directory.identities.entry(name.into()).or_insert_with(|| Identity::new(name, Role::default()))
     }
 
     /// Makes every token issued so far an expired one.
@@ -82,7 +96,11 @@ impl State {
     }
 
     pub(super) fn issue_token(&mut self, identity: &str, audience: &str) -> (String, Timestamp) {
-        let (token, expires) = (secret("access"), Timestamp::now() + self.behaviour.token_lifetime);
+        let payload = json!({ "aud": audience, "oid": self.identity(identity).object_id });
+        let [header, payload] =
+            [json!({ "typ": "JWT" }), payload].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()));
+        let token = format!("{header}.{payload}.{}", secret("access"));
+        let expires = Timestamp::now() + self.behaviour.token_lifetime;
         let issued = Token { identity: identity.into(), audience: audience.trim_end_matches('/').into(), expires };
         self.directory.tokens.insert(token.clone(), issued);
         (token, expires)

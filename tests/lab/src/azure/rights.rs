@@ -90,7 +90,7 @@ impl State {
         let Some((resource, verb)) = op.action() else { return Ok(()) };
         let action = format!("{resource}/{verb}");
         let identity = self.identity(name);
-        let client = format!("The client '{0}' with object id '{0}'", identity.client_id);
+        let client = format!("The client '{}' with object id '{}'", identity.client_id, identity.object_id);
 
         let mut needed = [action.as_str()].into_iter().chain(request.expands_instance_view().then_some(INSTANCE_VIEW));
         if let Some(action) = needed.find(|action| !identity.role.allows(action)) {
@@ -101,8 +101,8 @@ impl State {
                 format!("{client} does not have authorization to perform action '{action}' over scope '{scope}'.");
             return Err(Reply::error(403, "AuthorizationFailed", message));
         }
-        let locked_down = self.deny_assignment && name != KARPENTER && within(scope, &group_id(NODE_GROUP));
-        if locked_down && request.method != Method::GET {
+        let is_denied = name != KARPENTER && self.denied_scopes().any(|denied| within(scope, &denied));
+        if is_denied && request.method != Method::GET {
             let message =
                 format!("{client} may perform action '{action}', but a deny assignment denies it on '{scope}'.");
             return Err(Reply::error(403, "DenyAssignmentAuthorizationFailed", message));
@@ -116,16 +116,21 @@ impl State {
         }
     }
 
+    fn denied_scopes(&self) -> impl Iterator<Item = String> {
+        self.denied_resources.iter().cloned().chain(self.deny_assignment.then(|| group_id(NODE_GROUP)))
+    }
+
     /// Answers the three lists of `Microsoft.Authorization`, with what applies above, at or below their scope.
+    /// `$filter=atScope()` leaves out what is below.
     pub(super) fn list_rights(&mut self, identity: &str, request: &Request) -> Reply {
         let path = request.path.to_lowercase();
         let scope = path.split("/providers/microsoft.authorization").next().unwrap_or_default();
-        let related = |other: &str| within(scope, other) || within(other, scope);
+        let related =
+            |other: &str| within(scope, other) || (within(other, scope) && request.query("$filter") != "atScope()");
         let entry = |at: &str, kind: &str, name: &str, properties: Value| {
             let id = format!("{at}/providers/Microsoft.Authorization/{kind}/{name}");
             json!({ "id": id, "name": name, "type": format!("Microsoft.Authorization/{kind}"), "properties": properties })
         };
-        let node_group = group_id(NODE_GROUP);
         let value = match request.route.op {
             Op::ListPermissions => {
                 let role = &self.identity(identity).role;
@@ -136,18 +141,22 @@ impl State {
             Op::ListLocks => (self.locks.iter().filter(|lock| related(lock)))
                 .map(|lock| entry(lock, "locks", "do-not-delete", json!({ "level": "CanNotDelete" })))
                 .collect(),
-            _ if self.deny_assignment && related(&node_group) => {
-                let properties = json!({
-                    "denyAssignmentName": "node resource group lockdown",
-                    "scope": node_group,
-                    "permissions": [{ "actions": ["*"], "notActions": ["*/read"] }],
-                    "principals": [{ "id": "00000000-0000-0000-0000-000000000000", "type": "SystemDefined" }],
-                    "excludePrincipals": [{ "id": self.identity(KARPENTER).client_id, "type": "ServicePrincipal" }],
-                    "isSystemProtected": true,
-                });
-                vec![entry(&node_group, "denyAssignments", "lockdown", properties)]
+            _ => {
+                let karpenter = self.identity(KARPENTER).object_id.clone();
+                let assignment = |at: String| {
+                    let is_lockdown = at == group_id(NODE_GROUP);
+                    let properties = json!({
+                        "denyAssignmentName": if is_lockdown { "node resource group lockdown" } else { "one resource" },
+                        "scope": at,
+                        "permissions": [{ "actions": ["*"], "notActions": ["*/read"] }],
+                        "principals": [{ "id": "00000000-0000-0000-0000-000000000000", "type": "SystemDefined" }],
+                        "excludePrincipals": [{ "id": karpenter, "type": "ServicePrincipal" }],
+                        "isSystemProtected": true,
+                    });
+                    entry(&at, "denyAssignments", "lockdown", properties)
+                };
+                self.denied_scopes().filter(|at| related(at)).map(assignment).collect()
             }
-            _ => Vec::new(),
         };
         Reply::json(200, &json!({ "value": value }))
     }

@@ -20,6 +20,12 @@ pub struct State {
     pub locks: Vec<String>,
     /// Node resource group lockdown: nobody but Karpenter may change anything there.
     pub deny_assignment: bool,
+    /// The IDs of single resources in the node group that have a deny assignment of their own.
+    pub denied_resources: Vec<String>,
+    /// The api-versions that ARM refuses and no longer lists.
+    pub retired_api_versions: Vec<&'static str>,
+    /// The api-versions that ARM has for every resource type, besides the usual ones.
+    pub added_api_versions: Vec<&'static str>,
     /// How the next creates of a VM or Machine go. After these, they succeed.
     pub next_creates: VecDeque<Create>,
     /// How the next deletes of a VM or Machine go. After these, they succeed.
@@ -88,6 +94,9 @@ impl State {
             scale_sets: Table::default(),
             locks: Vec::new(),
             deny_assignment: false,
+            denied_resources: Vec::new(),
+            retired_api_versions: Vec::new(),
+            added_api_versions: Vec::new(),
             next_creates: VecDeque::new(),
             next_deletes: VecDeque::new(),
             behaviour: Behaviour::default(),

@@ -13,7 +13,7 @@ impl State {
     pub(super) fn answer(&mut self, request: &Request) -> Outcome {
         let Route { op, name, .. } = &request.route;
         let identity = self.authenticate(request.token.as_deref())?;
-        check_api_version(request)?;
+        self.check_api_version(request)?;
         if request.route.subscription != SUBSCRIPTION {
             let message = format!("The subscription '{}' could not be found.", request.route.subscription);
             return Err(Reply::error(404, "SubscriptionNotFound", message));
@@ -78,19 +78,42 @@ impl State {
             format!("The Resource '{kind}/{}' under resource group '{}' was not found.", route.name, route.group);
         Reply::error(404, code, message)
     }
-}
 
-fn check_api_version(request: &Request) -> Outcome<()> {
-    let (op, version) = (request.route.op, request.query("api-version"));
-    if op == Op::Unknown {
-        Err(Reply::error(400, "InvalidResourceType", format!("The lab has no {} {}.", request.method, request.path)))
-    } else if version.is_empty() {
-        Err(Reply::error(400, "MissingApiVersionParameter", "The api-version query parameter is required."))
-    } else if !op.api_versions().contains(&version) {
-        let message =
-            format!("API version '{version}' is unknown. The supported api-versions are {:?}.", op.api_versions());
-        Err(Reply::error(400, "NoRegisteredProviderFound", message))
-    } else {
-        Ok(())
+    fn check_api_version(&self, request: &Request) -> Outcome<()> {
+        let (op, version) = (request.route.op, request.query("api-version"));
+        if op == Op::Unknown {
+            let message = format!("The lab has no {} {}.", request.method, request.path);
+            return Err(Reply::error(400, "InvalidResourceType", message));
+        }
+        if version.is_empty() {
+            return Err(Reply::error(
+                400,
+                "MissingApiVersionParameter",
+                "The api-version query parameter is required.",
+            ));
+        }
+        let mut supported = [op.api_versions(), &self.added_api_versions].concat();
+        supported.retain(|version| !self.retired_api_versions.contains(version));
+        supported.sort_unstable();
+        if supported.contains(&version) {
+            return Ok(());
+        }
+        let (namespace, kind) = op.action().and_then(|(resource, _)| resource.split_once('/')).unwrap_or_default();
+        // Users report the 404 for lists, which have no location, and the 400 for single resources.
+        Err(if op.is_list() {
+            let message = format!(
+                "The resource type '{kind}' could not be found in the namespace '{namespace}' for api version \
+                 '{version}'. The supported api-versions are '{}'.",
+                supported.join(",")
+            );
+            Reply::error(404, "InvalidResourceType", message)
+        } else {
+            let message = format!(
+                "No registered resource provider found for location 'eastus' and API version '{version}' for type \
+                 '{kind}'. The supported api-versions are '{}'. The supported locations are 'eastus, westeurope'.",
+                supported.join(", ")
+            );
+            Reply::error(400, "NoRegisteredProviderFound", message)
+        })
     }
 }
