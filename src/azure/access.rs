@@ -2,6 +2,7 @@
 
 use jiff::SignedDuration;
 use serde::Deserialize;
+use url::Url;
 
 use super::Arm;
 use crate::model::{calls::Operation, failure::Failure, id::Scope, text};
@@ -67,33 +68,32 @@ struct Wrapped {
 }
 
 impl Arm {
-    async fn authorization<T>(
-        &self,
-        scope: &Scope,
-        path: String,
-        version: &str,
-        read: fn(&[u8]) -> Option<T>,
-    ) -> Result<Vec<T>, Failure> {
-        self.list(Operation::ListAccess, scope, self.url(&path, version), read).await.items
+    async fn authorization<T>(&self, scope: &Scope, url: Url, read: fn(&[u8]) -> Option<T>) -> Result<Vec<T>, Failure> {
+        self.list(Operation::ListAccess, scope, url, read).await.items
     }
 
     /// Ours, on the group or on the resource at the path `below` it.
     pub async fn permissions(&self, scope: &Scope, below: &str) -> Result<Vec<Permission>, Failure> {
         let path = format!("{scope}{below}/providers/Microsoft.Authorization/permissions");
-        self.authorization(scope, path, "2022-04-01", |json| serde_json::from_slice(json).ok()).await
+        self.authorization(scope, self.url(&path, "2022-04-01"), |json| serde_json::from_slice(json).ok()).await
     }
 
     pub async fn locks(&self, scope: &Scope) -> Result<Vec<Lock>, Failure> {
         let path = format!("{scope}/providers/Microsoft.Authorization/locks");
-        self.authorization(scope, path, "2020-05-01", |json| serde_json::from_slice(json).ok()).await
+        self.authorization(scope, self.url(&path, "2020-05-01"), |json| serde_json::from_slice(json).ok()).await
     }
 
+    /// Those on the group or above it. Without the filter Azure adds those on single resources in the group.
     pub async fn denials(&self, scope: &Scope) -> Result<Vec<Denial>, Failure> {
         let path = format!("{scope}/providers/Microsoft.Authorization/denyAssignments");
-        self.authorization(scope, path, "2022-04-01", |json| {
-            Some(serde_json::from_slice::<Wrapped>(json).ok()?.properties)
-        })
-        .await
+        let mut url = self.url(&path, "2022-04-01");
+        url.query_pairs_mut().append_pair("$filter", "atScope()");
+        self.authorization(scope, url, |json| Some(serde_json::from_slice::<Wrapped>(json).ok()?.properties)).await
+    }
+
+    /// The object ID of the user or service principal that we have signed in as.
+    pub fn object_id(&self) -> Option<String> {
+        self.transport.credentials.object_id()
     }
 
     /// How far Azure's clock is ahead of ours, once it has answered.

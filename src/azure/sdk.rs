@@ -61,7 +61,7 @@ pub async fn call(transport: &Arc<Transport>, id: &ResourceId, verb: Verb) -> Re
         }
         (ResourceType::Vm, Verb::Delete { force }) => {
             let delete = compute().virtual_machines_client().delete(group, name, subscription);
-            if force { delete.force_deletion(true) } else { delete }.send().await.err()
+            delete.force_deletion(force).send().await.err()
         }
         (ResourceType::Nic, Verb::Get) => nics().get(group, name, subscription).send().await.err(),
         (ResourceType::Nic, Verb::Delete { .. }) => nics().delete(group, name, subscription).send().await.err(),

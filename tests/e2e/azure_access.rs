@@ -83,6 +83,61 @@ async fn each_cloud_asks_for_its_own_token_audience() -> Result<()> {
 }
 
 #[tokio::test]
+async fn the_public_cloud_is_not_assumed_when_the_cli_does_not_name_its_cloud() -> Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+
+    let lab = support::start().await?;
+    let partial = json!({ "endpoints": { "resourceManager": lab.azure.arm_url(), "activeDirectory": null } });
+    for (answer, cause) in [
+        ("echo 'ERROR: no such cloud' >&2; exit 1".to_owned(), "no such cloud"),
+        (format!("echo '{partial}'"), "no endpoints.activeDirectory"),
+    ] {
+        let script =
+            lab.azure.cli_script(REAPER).replacen("'cloud show'*)", &format!("'cloud show'*) {answer} ;; x)"), 1);
+        std::fs::set_permissions(lab.write("broken/az", script)?, std::fs::Permissions::from_mode(0o755))?;
+        let reaper = lab.reaper().credentials(Credentials::AzureCli).env("PATH", lab.dir().join("broken"));
+        let calls = lab.azure.calls(&Calls::guard()).len();
+
+        let sweep = reaper.sweep().await?;
+
+        assert_eq!((sweep.code, lab.azure.calls(&Calls::guard()).len()), (1, calls));
+        assert_mentions(&sweep.errors.concat(), &["az cloud show", "--cloud", cause]);
+        assert!(reaper.flag("--cloud", "AzurePublicCloud").sweep().await?.complete);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_vm_delete_always_says_whether_it_is_forced() -> Result<()> {
+    let lab = support::start().await?;
+    let orphan = |claim| lab.worker(claim).without_claim().without_node();
+    let plain = orphan("default-plain").create().await?;
+    let with_disk = orphan("default-disks").vm(|vm| vm.data_disks.push("pvc-1".into())).create().await?;
+
+    support::sweep_away(&lab, &lab.reaper(), &[&plain, &with_disk]).await?;
+
+    for (worker, parameter) in [(plain, "forceDeletion=true"), (with_disk, "forceDeletion=false")] {
+        assert_mentions(&lab.azure.calls(&Calls::guard().op(Op::DeleteVm).named(&worker.vm))[0].path, &[parameter]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_gates_pem_files_and_ssl_cert_file_may_begin_with_a_byte_order_mark() -> Result<()> {
+    let lab = support::start().await?;
+    let marked = |name: &str, pem: &str| lab.write(name, format!("\u{feff}{pem}"));
+    let (pair, worker) = (lab.authority.server(&["127.0.0.1"])?, lab.worker("default-alive").create().await?);
+    let gate = (lab.gate()?.env("SSL_CERT_FILE", marked("roots.crt", &lab.authority.pem())?))
+        .flag("--tls-cert-file", marked("tls.crt", &pair.certificate)?)
+        .flag("--tls-key-file", marked("tls.key", &pair.key)?);
+
+    let _gate = gate.install(Registration::Enforcing).await?;
+
+    assert_mentions(&denial(lab.kube.strip_finalizers(Kind::Claim, &worker.claim).await)?, &["running"]);
+    Ok(())
+}
+
+#[tokio::test]
 async fn an_environment_file_describes_a_cloud_of_its_own() -> Result<()> {
     let lab = support::start().await?;
     lab.azure.state().behaviour.audience = "https://management.lab.invalid/".into();

@@ -78,7 +78,7 @@ fn reachable(survey: &Survey, checks: &mut Checks) -> bool {
             "On a laptop run `az login`. In a pod check the workload identity's client ID and federated credential."
         }
         _ if *operation == Some(Operation::ListMachines) => {
-            "Check --cluster-resource-group and --machines-pool. If the API version is retired, set --machines-api-version to a current preview."
+            "Check --cluster-resource-group and --machines-pool. If Azure refuses the api-version, set --machines-api-version to a current preview."
         }
         Cause::Missing => "Check --cloud, and that the identity belongs to the subscription's tenant.",
         Cause::Throttled => "Wait, and lower --azure-share if it lasts.",
@@ -109,17 +109,19 @@ async fn roles(place: &Place<'_>, survey: &Survey, patient: &Patient<'_>, checks
                 "this identity lacks {}{effect}",
                 text::some_of(missing.iter().map(|(action, _)| action), usize::MAX)
             );
+            let command = patient.access.azure.object_id().map(|id| {
+                let (scope, id) = (text::quote(&on), text::quote(&id));
+                format!("az role assignment create --role 'nodeclaim-guard {role}' --scope {scope} --assignee-object-id {id}")
+            });
+            let end = if command.is_some() { ':' } else { '.' };
             checks
                 .lack(
                     missing.iter().any(|(_, needed)| *needed),
                     "Azure rights",
                     message,
-                    format!("Assign it the {role} role of manifests/azure:"),
+                    format!("Assign it the {role} role of manifests/azure{end}"),
                 )
-                .run(format!(
-                    "az role assignment create --role 'nodeclaim-guard {role}' --scope {} --assignee \"$CLIENT_ID\"",
-                    text::quote(&on)
-                ));
+                .run(command);
         }
     }
     match &permissions {

@@ -228,8 +228,9 @@ async fn it_names_what_is_wrong_with_azure() -> Result<()> {
 
     names(&doctor.clone().credentials(Credentials::None), "failed", &["cannot sign in"]).await?;
     names(&doctor.clone().without_env("SSL_CERT_FILE"), "failed", &["certificate"]).await?;
-    names(&doctor.clone().flag("--machines-api-version", "2020-01-01-preview"), "failed", &["Azure answered 400"])
-        .await?;
+    lab.azure.state().retired_api_versions = vec!["2025-10-02-preview", "2026-08-02-preview"];
+    names(&doctor, "failed", &["The supported api-versions are '2025-10-01'"]).await?;
+    lab.azure.state().retired_api_versions.clear();
 
     let everything = Role::reaper().with(&["Microsoft.Authorization/*/read"]);
     // The pool's own read is in the shipped role for people who use it with the Azure CLI; no call of ours needs it.
@@ -255,6 +256,49 @@ async fn it_names_what_is_wrong_with_azure() -> Result<()> {
     }
     names(&doctor, "failed", &["refuses every delete", "Azure's clock and the API server's are"]).await?;
     names(&doctor, "warning", &["node resource group lockdown"]).await
+}
+
+#[tokio::test]
+async fn a_deny_assignment_on_one_resource_is_no_lockdown() -> Result<()> {
+    let lab = support::start().await?;
+    let worker = healthy(&lab, "default-works").await?;
+    lab.azure.state().identity(REAPER).role.actions.push("Microsoft.Authorization/*/read".into());
+    lab.azure.state().denied_resources.push(names::vm_id(&worker.vm));
+
+    assert_mentions(&doctor(&lab).run().await?.stdout, &["ok    lockdown"]);
+
+    lab.azure.state().deny_assignment = true;
+    names(&doctor(&lab), "warning", &["node resource group lockdown"]).await
+}
+
+#[tokio::test]
+async fn the_fix_for_a_missing_role_names_the_identity_that_lacks_it() -> Result<()> {
+    let lab = support::start().await?;
+    healthy(&lab, "default-works").await?;
+    lab.azure.state().identity("person").role = Role::reader();
+    let object_id = lab.azure.state().identity("person").object_id.clone();
+
+    for credentials in [Credentials::AzureCli, Credentials::WorkloadIdentity, Credentials::ClientSecret] {
+        let output = doctor(&lab).identity("person").credentials(credentials).run().await?;
+        assert_mentions(&output.stdout, &[&format!("--assignee-object-id {object_id}\n")]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn it_names_a_byte_order_mark_in_a_ca_bundle_which_the_api_server_does_not_skip() -> Result<()> {
+    let lab = support::start().await?;
+    healthy(&lab, "default-works").await?;
+    let _gate = lab.start_gate().await?;
+    let marked = BASE64_STANDARD.encode(format!("\u{feff}{}", lab.authority.pem()));
+    reconfigure(&lab, |entries| {
+        for entry in entries.as_array_mut().unwrap() {
+            entry["clientConfig"]["caBundle"] = json!(marked);
+        }
+    })
+    .await?;
+
+    names(&doctor(&lab), "failed", &["unable to load root certificates", "byte order mark"]).await
 }
 
 #[tokio::test]
