@@ -150,7 +150,7 @@ pub struct AzureArgs {
     /// How much to use of each rate limit that Karpenter shares
     #[arg(long, value_name = "PERCENT", default_value = "20", value_parser = values::percent)]
     pub azure_share: u32,
-    /// For AKS Machines, whose state only preview versions show
+    /// For reads of AKS Machines, whose state only preview versions show
     #[arg(long, value_name = "VERSION", default_value = "2026-08-02-preview", value_parser = values::text)]
     pub machines_api_version: String,
 }

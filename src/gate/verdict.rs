@@ -71,7 +71,7 @@ impl Change {
     }
 
     fn is_of_ready_node(&self) -> bool {
-        matches!(self, Self::Node(nodes) if nodes[0].ready)
+        matches!(self, Self::Node(nodes) if nodes.first().is_some_and(|stored| stored.ready))
     }
 
     /// The part of a launched claim's identity that the update changes.

@@ -146,13 +146,14 @@ async fn certificate(entries: &[ValidatingWebhook], patient: &Patient<'_>, check
             return checks.skip("certificate", format!("cannot read the Secret {secret}: {}", failure.headline));
         }
     };
-    let (start, end) = match tls::validity_of(&chain).map(|all| all.first().copied().unwrap_or_default()) {
-        Ok((_, end)) if end <= now => {
-            return fail(format!("the certificate in the Secret {secret} expired {} ago", time::age(end, now)));
-        }
-        Ok(validity) => validity,
-        Err(why) => return fail(format!("tls.crt of the Secret {secret} is {why}")),
-    };
+    let (start, end) =
+        match tls::validity_of(tls::pem_text(&chain).as_bytes()).map(|all| all.first().copied().unwrap_or_default()) {
+            Ok((_, end)) if end <= now => {
+                return fail(format!("the certificate in the Secret {secret} expired {} ago", time::age(end, now)));
+            }
+            Ok(validity) => validity,
+            Err(why) => return fail(format!("tls.crt of the Secret {secret} is {why}")),
+        };
     for (entry, service) in entries.iter().filter_map(|entry| Some((entry, entry.client_config.service.as_ref()?))) {
         if let Err(why) = tls::verify(&chain, &bundle(entry), &format!("{}.{}.svc", service.name, service.namespace)) {
             return fail(format!(
