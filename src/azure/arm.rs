@@ -188,8 +188,8 @@ impl Azure for Arm {
         if answer.is_success() || answer.proof().is_some() { Ok(()) } else { Err(answer.failure()) }
     }
 
-    fn may(&self, operation: Operation) -> Result<(), Failure> {
-        self.transport.budget.lock().affords(operation, Timestamp::now())
+    fn may(&self, operation: Operation, vm: Option<&Name>) -> Result<(), Failure> {
+        self.transport.budget.lock().affords(operation, vm, Timestamp::now())
     }
 
     fn spent(&self) -> Spent {

@@ -107,11 +107,14 @@ pub struct Budget {
     allowance: Allowance,
     spent: Spent,
     vms: LruCache<Name, Timestamp>,
+    /// Until when Azure has throttled the reads of single VMs.
+    throttled_vms: LruCache<Name, Timestamp>,
 }
 
 impl Budget {
     pub fn new(allowance: Allowance) -> Self {
-        Self { allowance, spent: Spent::default(), vms: LruCache::sparse(VMS_TRACKED) }
+        let [vms, throttled_vms] = [(); 2].map(|()| LruCache::sparse(VMS_TRACKED));
+        Self { allowance, spent: Spent::default(), vms, throttled_vms }
     }
 
     /// How long the call would have to wait, if that is no longer than `patience`.
@@ -122,7 +125,9 @@ impl Budget {
         patience: Duration,
         now: Timestamp,
     ) -> Result<Duration, Failure> {
-        let throttled = self.spent.throttled_until.get(&operation).map(|until| (until, time::between(now, *until)));
+        let of_vm = vm.and_then(|vm| self.throttled_vms.peek(vm));
+        let throttled =
+            self.spent.throttled_until.get(&operation).max(of_vm).map(|until| (until, time::between(now, *until)));
         if let Some((until, _)) = throttled.filter(|(_, wait)| *wait > patience) {
             let detail = format!("its Retry-After for {operation} ends at {}", time::whole(*until));
             return Err(Failure::new(Cause::Throttled, "Azure throttled us (429)", detail));
@@ -137,8 +142,8 @@ impl Budget {
 
     /// Whether a delete could go at once, after its last look. Only a Machine's look draws on the delete's own limit,
     /// and would otherwise take each token as it comes, for ever.
-    pub fn affords(&self, delete: Operation, now: Timestamp) -> Result<(), Failure> {
-        self.check(delete, None, Duration::ZERO, now)?;
+    pub fn affords(&self, delete: Operation, vm: Option<&Name>, now: Timestamp) -> Result<(), Failure> {
+        self.check(delete, vm, Duration::ZERO, now)?;
         let after_look = self.draw(Limit::Machines, now).0;
         let wait = self.allowance.rate(Limit::Machines).draw(Some(after_look), now).1;
         if delete != Operation::DeleteMachine || wait.is_zero() { Ok(()) } else { Err(paced()) }
@@ -182,7 +187,10 @@ impl Budget {
         let until = time::after(now, wait.min(LONGEST_THROTTLE));
         match vm {
             // Only the operation's throttle outlives the process, so a long one goes there.
-            Some(vm) if wait <= mins(1) => drop(self.vms.put(vm.clone(), time::after(until, secs(45)))),
+            Some(vm) if wait <= mins(1) => {
+                self.throttled_vms.put(vm.clone(), until);
+                self.vms.put(vm.clone(), time::after(until, secs(45)));
+            }
             _ => raise(self.spent.throttled_until.entry(operation).or_default(), until),
         }
     }
@@ -290,7 +298,7 @@ mod tests {
         for share in [1, PROMISED_SHARE] {
             let (mut budget, mut deleted) = (Budget::new(Allowance { role: Role::Reaper, share }), 0);
             for now in (0..3600).step_by(2).map(|second| time::after(START, secs(second))) {
-                if budget.affords(Operation::DeleteMachine, now).is_ok() {
+                if budget.affords(Operation::DeleteMachine, None, now).is_ok() {
                     budget.take(Operation::GetMachine, None, Duration::ZERO, now).unwrap();
                     budget.take(Operation::DeleteMachine, None, Duration::ZERO, now).unwrap();
                     deleted += 1;
@@ -308,5 +316,7 @@ mod tests {
             budget.check(Operation::GetVm, vm.as_ref(), Duration::ZERO, time::after(START, at)).is_ok()
         };
         assert!(!may(&vm, secs(29)) && may(&vm, secs(30)) && may(&Name::new("b"), secs(0)));
+        let refusal = budget.check(Operation::GetVm, vm.as_ref(), Duration::ZERO, START).unwrap_err();
+        assert_eq!(refusal.cause, Cause::Throttled, "Azure's refusal is not our own pacing");
     }
 }

@@ -43,8 +43,8 @@ pub trait Azure: Send + Sync {
     /// Succeeds when Azure has accepted the delete or has no such resource. Neither shows that it is gone.
     async fn delete(&self, resource: &Owned) -> Result<(), Failure>;
 
-    /// Whether the rate budget would let this delete go now, so that no last look is wasted on one that can't.
-    fn may(&self, operation: Operation) -> Result<(), Failure>;
+    /// Whether the rate budget would let this call go now, for this VM if it reads one, so that no last look is wasted on one that can't.
+    fn may(&self, operation: Operation, vm: Option<&Name>) -> Result<(), Failure>;
     fn spent(&self) -> Spent;
     /// Takes over what an earlier process spent.
     fn resume(&self, spent: &Spent);

@@ -136,8 +136,13 @@ impl Transport {
         };
         // A read is tried once more, if the wait is short. A delete is left to a later sweep, which looks again first.
         match renewed.filter(|_| !call.operation.is_delete()) {
-            Some(token) if self.pay(call).await.is_ok() => attempt(&token).await,
-            _ => Ok(answer),
+            None => Ok(answer),
+            Some(token) => match self.pay(call).await {
+                Ok(()) => attempt(&token).await,
+                // With a new token the read could have worked, so it is our own rate limit that stops it.
+                Err(paced) if answer.status == 401 => Err(paced),
+                Err(_) => Ok(answer),
+            },
         }
     }
 

@@ -141,10 +141,9 @@ pub fn vm(json: &[u8]) -> Option<Vm> {
     };
     let storage = properties.storage_profile;
     let nics = properties.network_profile.and_then(|network| network.network_interfaces).unwrap_or_default();
-    // An extension with no name may be any.
     let has_extension = |known: [&str; 2]| {
         let is_known = |name: &str| known.iter().any(|known| known.eq_ignore_ascii_case(name));
-        resources.iter().flatten().any(|extension| extension.name().is_none_or(is_known))
+        resources.iter().flatten().any(|extension| extension.name().is_some_and(is_known))
     };
     Some(Vm {
         id: ResourceId::parse(&id)?,
@@ -158,6 +157,7 @@ pub fn vm(json: &[u8]) -> Option<Vm> {
         has_statuses: !statuses.is_empty(),
         bootstrapped: has_extension(BOOTSTRAP_EXTENSIONS),
         has_billing_extension: has_extension(BILLING_EXTENSIONS),
+        has_unnamed_extension: resources.iter().flatten().any(|extension| extension.name().is_none()),
         data_disks: storage.as_ref().map(|storage| storage.data_disks.iter().flatten().map(data_disk).collect()),
         nics: nics.iter().filter_map(Reference::lower_name).collect(),
         os_disk: storage.and_then(|storage| storage.os_disk?.lower_name()),

@@ -97,12 +97,15 @@ pub struct ClusterArgs {
     /// The kubeconfig's context [default: its current one]
     #[arg(long, value_name = "NAME", value_parser = values::text)]
     pub context: Option<String>,
-    /// Where the ledger and the Leases are [default: where the chart is installed, else nodeclaim-guard]
+    /// Where the ledger and the Leases are [default: where the chart is installed, else nodeclaim-guard. `webhook` does not search]
     #[arg(short, long = "namespace", value_name = "NAME", value_parser = values::object_name)]
     pub given_namespace: Option<String>,
     /// Where the installation is, once that has been looked for.
     #[arg(skip)]
     pub found_namespace: Option<String>,
+    /// Why the installation could not be searched for.
+    #[arg(skip)]
+    pub search_error: Option<String>,
     /// The flags of [`SCOPE_FLAGS`] that are on the command line, each with its value.
     #[arg(skip)]
     pub scope_flags: Vec<String>,

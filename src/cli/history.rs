@@ -7,6 +7,7 @@ use serde_json::json;
 use super::{
     Exit, Stop,
     args::{Output, StatusArgs},
+    inquiry::SWEEP_OVERDUE,
     json,
     page::{self, BAD, FAINT, GOOD, PLAIN, Page, STRONG, WARN},
     table,
@@ -26,7 +27,7 @@ use crate::{
 
 pub async fn run(args: &mut StatusArgs) -> Result<Exit, Stop> {
     let cluster = args.sweep.cluster.connect_to_installation().await?;
-    let Store { ledger, controls, .. } = Store::load(&*cluster).await?;
+    let Store { ledger, summary, mut controls, .. } = Store::load(&*cluster).await?;
     let is_chosen = |rule: &Rule| args.rule.is_empty() || args.rule.contains(rule);
     let mut rules = ledger.history.by_rule();
     rules.retain(|rule, _| is_chosen(rule));
@@ -34,6 +35,12 @@ pub async fn run(args: &mut StatusArgs) -> Result<Exit, Stop> {
         ledger.history.cases.get(&Fate::Healthy).into_iter().flatten().filter(|case| is_chosen(&case.rule)).collect();
     let since = ledger.history.since.map(time::whole);
     let sweeps = ledger.history.sweeps();
+    let counted_since = ledger.history.sweeps_counted_since();
+    controls.warnings.extend(counted_since.map(|day| format!("the sweeps before {day} were not counted")));
+    if let Some(last) = summary.at.filter(|last| time::between(*last, cluster.now()) > SWEEP_OVERDUE) {
+        let age = time::age(last, cluster.now());
+        controls.warnings.push(format!("the last sweep ended {age} ago, so nothing has been checked since"));
+    }
 
     page::print(&match args.sweep.output {
         Output::Json => {

@@ -25,7 +25,8 @@ pub struct Access {
     pub ledger_error: Option<reaper::Error>,
     /// Our Deployments and CronJob.
     pub workloads: Result<Vec<Workload>, Failure>,
-    installed_elsewhere: Option<String>,
+    /// Why the installation may be in another namespace than the one that was read.
+    pub namespace_warning: Option<String>,
 }
 
 pub struct Inquiry {
@@ -43,8 +44,18 @@ impl Access {
         };
         // What happens next depends on the installed reaper's flags, which the person need not know.
         let reaper = args.reaper(cluster.clone(), azure.clone(), store.ledger.policy.clone().unwrap_or_default());
-        let installed_elsewhere = args.cluster.installed_elsewhere().map(str::to_owned);
-        Ok(Self { cluster, azure, reaper, store, ledger_error, workloads, installed_elsewhere })
+        let namespace_warning = match (args.cluster.installed_elsewhere(), &args.cluster.search_error) {
+            (Some(namespace), _) => Some(format!(
+                "nodeclaim-guard is installed in the namespace {namespace}, and --namespace names another"
+            )),
+            (None, Some(error)) if store.summary.at.is_none() => Some(format!(
+                "cannot tell whether nodeclaim-guard is installed in another namespace than {}, and paused there. \
+                 If it is, pass --namespace. The search failed: {error}",
+                args.cluster.namespace()
+            )),
+            (None, _) => None,
+        };
+        Ok(Self { cluster, azure, reaper, store, ledger_error, workloads, namespace_warning })
     }
 
     /// Whether another sweep will run without anyone asking for it. A sweep that someone ran by hand promises none.
@@ -63,9 +74,7 @@ impl Access {
         let survey = tokio::time::timeout(limit, survey).await.map_err(|_| reaper::Error::Deadline(limit))??;
         let mut report = self.reaper.decide(&mut self.store, &survey);
         report.has_reaper = self.has_reaper(report.at);
-        report.warnings.extend(self.installed_elsewhere.iter().map(|namespace| {
-            format!("nodeclaim-guard is installed in the namespace {namespace}, and --namespace names another")
-        }));
+        report.warnings.extend(self.namespace_warning.clone());
         report
             .warnings
             .extend(self.ledger_error.iter().map(|error| format!("what the reaper plans is not known: {error}")));

@@ -37,7 +37,11 @@ impl ClusterArgs {
     pub async fn connect_to_installation(&mut self) -> Result<Arc<Kubernetes>, cluster::ConnectError> {
         let cluster = self.connect().await?;
         let search = tokio::time::timeout(secs(15), cluster.find_installation(ledger::NAME));
-        self.found_namespace = search.await.ok().flatten();
+        match search.await {
+            Ok(Ok(found)) => self.found_namespace = found,
+            Ok(Err(failure)) => self.search_error = Some(failure.to_string()),
+            Err(_) => self.search_error = Some("the API server did not answer in time".to_owned()),
+        }
         Ok(Arc::new(cluster.in_namespace(self.namespace())))
     }
 
@@ -119,9 +123,7 @@ impl SweepArgs {
             allowance: Allowance { role: Role::Reaper, share: self.azure.azure_share },
             namespace: self.cluster.namespace().to_owned(),
             holder: holder(),
-            is_unattended: ["POD_NAMESPACE", "KUBERNETES_SERVICE_HOST"]
-                .into_iter()
-                .any(|name| values::variable(name).is_some()),
+            is_unattended: values::variable("POD_NAMESPACE").is_some(),
         }
     }
 }

@@ -4,26 +4,30 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::core::PartialObjectMeta;
 
 use super::{Kubernetes, api::Path};
+use crate::model::failure::Failure;
 
 impl Kubernetes {
     /// Looks for the reaper, then for the gate, then for the ConfigMap `ledger`, and prefers our own namespace where
-    /// there are several. A person may lack the right to list any of them, so each failure only moves on to the next.
-    pub async fn find_installation(&self, ledger: &str) -> Option<String> {
+    /// there are several. A person may lack the right to list any of them, so the search fails only if it finds
+    /// nothing and could list neither the workloads nor the ConfigMaps.
+    pub async fn find_installation(&self, ledger: &str) -> Result<Option<String>, Failure> {
         let choose = |namespaces: Vec<String>| {
             namespaces.iter().find(|namespace| **namespace == self.namespace).or(namespaces.first()).cloned()
         };
-        let workloads = self.workloads_in(None).await.unwrap_or_default();
+        let workloads = self.workloads_in(None).await;
         let running = |command| {
-            choose(workloads.iter().filter(|it| it.has_arg(command)).map(|it| it.namespace.clone()).collect())
+            let workloads = workloads.iter().flatten().filter(|workload| workload.has_arg(command));
+            choose(workloads.map(|workload| workload.namespace.clone()).collect())
         };
         if let Some(namespace) = running("reap").or_else(|| running("webhook")) {
-            return Some(namespace);
+            return Ok(Some(namespace));
         }
         let webhooks = self.webhook_configuration(None).await.ok().flatten().and_then(|found| found.webhooks);
         if let Some(service) = webhooks.into_iter().flatten().find_map(|webhook| webhook.client_config.service) {
-            return Some(service.namespace);
+            return Ok(Some(service.namespace));
         }
         let ledgers = Path::new("/api/v1/configmaps").with("fieldSelector", &format!("metadata.name={ledger}"));
-        choose(self.api.list(&ledgers, |found: PartialObjectMeta<ConfigMap>| found.metadata.namespace).await.ok()?)
+        let ledgers = self.api.list(&ledgers, |found: PartialObjectMeta<ConfigMap>| found.metadata.namespace).await;
+        ledgers.map(choose).or_else(|_| workloads.map(|_| None))
     }
 }

@@ -111,8 +111,8 @@ impl<K: Hash + Eq + Clone, T: Send + Sync + 'static> Cache<K, T> {
     }
 }
 
-fn would_wait(azure: &dyn Azure, read: Operation) -> bool {
-    azure.may(read).is_err_and(|failure| failure.cause == Cause::Paced)
+fn would_wait(azure: &dyn Azure, read: Operation, vm: Option<&Name>) -> bool {
+    azure.may(read, vm).is_err_and(|failure| failure.cause == Cause::Paced)
 }
 
 pub struct Lookups {
@@ -130,7 +130,7 @@ impl Lookups {
         let ask = |was_delayed: Arc<AtomicBool>| {
             let (azure, scope, name) = (self.azure.clone(), scope.clone(), name.clone());
             async move {
-                was_delayed.store(would_wait(&*azure, Operation::GetVm), Ordering::Relaxed);
+                was_delayed.store(would_wait(&*azure, Operation::GetVm, Some(&name)), Ordering::Relaxed);
                 azure.vm(&scope, &name).await
             }
             .boxed()
@@ -142,7 +142,7 @@ impl Lookups {
         let ask = |was_delayed: Arc<AtomicBool>| {
             let (azure, id) = (self.azure.clone(), id.clone());
             async move {
-                was_delayed.store(would_wait(&*azure, Operation::GetMachine), Ordering::Relaxed);
+                was_delayed.store(would_wait(&*azure, Operation::GetMachine, None), Ordering::Relaxed);
                 azure.machine(&id).await
             }
             .boxed()

@@ -5,6 +5,7 @@ use jiff::Timestamp;
 use super::{
     failure::Failure,
     id::{MachineId, Name, ResourceId},
+    naming::MachineShape,
     words,
 };
 
@@ -62,6 +63,8 @@ pub struct Vm {
     pub bootstrapped: bool,
     /// Karpenter adds this extension last, so it has seen the create through.
     pub has_billing_extension: bool,
+    /// An extension with no name may be either of them.
+    pub has_unnamed_extension: bool,
     /// `None` if the answer had no storage profile.
     pub data_disks: Option<Vec<DataDisk>>,
     pub nics: Vec<Name>,
@@ -139,6 +142,16 @@ impl Machine {
     /// `None` means that its VM is unknown.
     pub fn vm(&self) -> Option<&ResourceId> {
         if let MachineResource::Vm(id) = &self.resource { Some(id) } else { None }
+    }
+
+    /// Whether the Machine stands for the VM of this name. `None` if that cannot be told.
+    pub fn stands_for(&self, vm: &Name) -> Option<bool> {
+        match &self.resource {
+            MachineResource::Vm(id) => Some(id.name == *vm),
+            // The VM's name can still show that it is this Machine's.
+            MachineResource::NotGiven => MachineShape::parse(vm).filter(|it| it.machine == self.id.name).map(|_| true),
+            MachineResource::Unrecognised => None,
+        }
     }
 
     /// Any state but the known ends counts, so that a new or missing one can't make a VM look gone.

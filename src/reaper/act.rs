@@ -100,7 +100,7 @@ impl Round<'_> {
             return Some(Outcome::Later("this sweep's time for actions is up"));
         }
         if let Some(Err(failure)) =
-            entry.deletes.and_then(Operation::deleting).map(|delete| self.reaper.azure.may(delete))
+            entry.deletes.and_then(Operation::deleting).map(|delete| self.reaper.azure.may(delete, None))
         {
             return Some(unverified(Gap::from(&failure)));
         }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::evidence::{Inventory, Snapshot};
 use crate::model::{
     azure::{ProvisionMode, Vm},
-    cluster::Claim,
+    cluster::{Claim, Node},
     id::{MachinePool, Name, Scope},
     keys,
     ownership::Owner,
@@ -37,6 +37,9 @@ pub struct Settings {
     pub witness: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub contradiction: Option<Contradiction>,
+    /// No Node shows that the scope is this cluster's, so nothing is deleted in Azure.
+    #[serde(skip)]
+    pub is_scope_unconfirmed: bool,
 }
 
 /// No working node's VM had the cluster's name, when Azure's list last showed any.
@@ -76,6 +79,25 @@ fn agreed<T: Ord + Clone>(found: &BTreeSet<T>, known: Option<&T>) -> Result<Opti
         (_, Some(known)) if found.contains(known) => Ok(Some(known.clone())),
         _ => Err(()),
     }
+}
+
+/// AKS Automatic can scale to zero Nodes of its own.
+fn has_only_hosted_nodes<'a>(nodes: impl Iterator<Item = &'a Node> + Clone) -> bool {
+    nodes.clone().any(|node| node.is_hosted) && nodes.filter_map(Node::scope).next().is_none()
+}
+
+/// The scopes that the Nodes lie in. Where AKS hosts all Nodes, those of the NodeClaims and the `known` one stand in.
+pub fn scopes_shown<'a>(
+    claims: impl Iterator<Item = &'a Claim>,
+    nodes: impl Iterator<Item = &'a Node> + Clone,
+    known: Option<&'a Scope>,
+) -> BTreeSet<Scope> {
+    let scopes: BTreeSet<_> = if has_only_hosted_nodes(nodes.clone()) {
+        claims.filter_map(|claim| claim.provider_id.as_ref()?.scope.as_ref()).chain(known).collect()
+    } else {
+        nodes.filter_map(Node::scope).collect()
+    };
+    scopes.into_iter().cloned().collect()
 }
 
 impl Given {
@@ -123,6 +145,7 @@ impl Given {
             machines_pool: pick(&self.machines_pool, |old| &old.machines_pool),
             provision_mode: self.provision_mode.or(old.and_then(|old| old.provision_mode)),
             witness: old.filter(|_| self.provision_mode.is_none()).and_then(|old| old.witness.clone()),
+            is_scope_unconfirmed: false,
             scope,
         }
     }
@@ -180,6 +203,7 @@ impl Settings {
         cluster: &Snapshot,
         inventory: Option<&Inventory>,
     ) -> Result<Self, Unsettled> {
+        self.is_scope_unconfirmed = has_only_hosted_nodes(cluster.nodes());
         if given.cluster.is_none() {
             let mut tags: BTreeSet<_> =
                 self.tagged(cluster, inventory).into_iter().map(|(.., tag)| tag.clone()).collect();
@@ -230,6 +254,7 @@ impl Settings {
     pub fn learn_mode(&mut self, witness: &Claim, vm: Option<&Vm>) {
         self.provision_mode = Some(match (&witness.machine, vm) {
             (Some(_), _) => ProvisionMode::Machines,
+            (None, Some(vm)) if vm.has_unnamed_extension && !vm.bootstrapped => return,
             (None, Some(vm)) if vm.bootstrapped => ProvisionMode::Bootstrapping,
             (None, Some(_)) => ProvisionMode::Scriptless,
             (None, None) => return,

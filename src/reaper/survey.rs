@@ -13,7 +13,7 @@ use super::{
     gather::Ration,
     ledger::{Inventoried, Ledger},
     rules::Examination,
-    settings::Settings,
+    settings::{Settings, scopes_shown},
 };
 use crate::cluster::Source;
 use crate::model::{
@@ -108,7 +108,11 @@ impl Reaper {
         let known_scope = remembered.map(|old| &old.scope).filter(|scope| self.given.admits(scope));
         let scope = match self.given.whole_scope().or(known_scope.cloned()) {
             Some(scope) => scope,
-            None => self.given.scope(&Snapshot::scopes_of(self.objects().await?.1.iter().map(Arc::as_ref)), None)?,
+            None => {
+                let (claims, nodes) = self.objects().await?;
+                let (claims, nodes) = (claims.iter().map(Arc::as_ref), nodes.iter().map(Arc::as_ref));
+                self.given.scope(&scopes_shown(claims, nodes, None), None)?
+            }
         };
         let is_same_scope = remembered.is_none_or(|old| old.scope == scope);
         let last = ledger.inventoried.as_ref().filter(|_| purpose == Purpose::Sweep && is_same_scope);
@@ -139,7 +143,8 @@ impl Reaper {
         let (mut settings, mut cluster) = loop {
             let settings = self.given.settings(scope.clone(), remembered);
             let cluster = self.snapshot().await?;
-            let found = self.given.scope(&Snapshot::scopes_of(cluster.nodes()), Some(&scope))?;
+            let found =
+                self.given.scope(&scopes_shown(cluster.claims(), cluster.nodes(), Some(&scope)), Some(&scope))?;
             if found == scope {
                 break (settings.discover(&self.given, &cluster, inventory.as_ref())?, cluster);
             }

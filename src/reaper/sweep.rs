@@ -79,9 +79,6 @@ impl Reaper {
         let pages = |list| u32::try_from(total(&calls, list).saturating_sub(total(before, list))).unwrap_or(u32::MAX);
         let lists = Kind::ALL.iter().filter_map(|kind| Operation::listing(*kind));
         let rest = lists.map(|list| self.allowance.rest_after(list, pages(list))).max().unwrap_or_default();
-        if calls == *before {
-            return Ok(());
-        }
         if !rest.is_zero() {
             let error = Some(format!("the sweep that read them failed: {error}"));
             memory.inventoried = Some(Inventoried { at: self.cluster.now(), rest_seconds: rest.as_secs(), error });

@@ -37,7 +37,7 @@ fn a_failed_vm_gives_its_reason_whatever_the_order_of_its_statuses() {
 fn a_field_that_is_missing_or_new_is_not_read_as_there_being_none() {
     let read = |json: Value| vm(&body("Microsoft.Compute/virtualMachines/aks-a", json)).unwrap();
     let bare = read(json!({"resources": [{}], "properties": {"vmId": "1"}}));
-    assert!(bare.may_be_running() && bare.bootstrapped && bare.data_disks.is_none());
+    assert!(bare.may_be_running() && bare.has_unnamed_extension && bare.data_disks.is_none());
     let novel = read(json!({"properties": {
         "vmId": "1",
         "storageProfile": {"dataDisks": [{"deleteOption": "SomethingNew"}]},

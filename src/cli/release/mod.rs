@@ -5,6 +5,7 @@ mod dialogue;
 use std::{
     collections::{BTreeMap, BTreeSet},
     io::Write,
+    sync::Arc,
 };
 
 use parking_lot::Mutex;
@@ -21,7 +22,6 @@ use super::{
     target::Target,
 };
 use crate::{
-    cluster::Cluster,
     model::{
         cluster::Meta,
         finding::{Action, Address, Kind, Rule},
@@ -39,7 +39,13 @@ use crate::{
 pub async fn run(mut args: ReleaseArgs) -> Result<Exit, Stop> {
     let mut access = Access::open(&mut args.sweep).await?;
     let Inquiry { survey, mut report } = access.inquire().await?;
-    let is_pause_known = read_pause(&args, &access, &mut report).await?;
+    let mut is_pause_known = read_pause(&access, &mut report).await?;
+    // A `--namespace` typed out of habit must not get past the pause of the real installation.
+    if let Some(namespace) = args.sweep.cluster.installed_elsewhere().filter(|_| report.paused.is_none()) {
+        access.reaper.cluster = Arc::new(access.cluster.in_namespace(namespace));
+        report.namespace = namespace.to_owned();
+        is_pause_known = read_pause(&access, &mut report).await?;
+    }
     let second_look = Instant::now() + access.reaper.policy.grace(Rule::StuckFinalizer).unwrap_or_default();
     let world = survey.world(&access.reaper);
     let chosen = choose(&args, &survey, &world)?;
@@ -102,25 +108,18 @@ pub async fn run(mut args: ReleaseArgs) -> Result<Exit, Stop> {
 }
 
 /// Reads the pause apart from the ledger, whose content may be beyond us. Returns whether we may read it.
-async fn read_pause(args: &ReleaseArgs, access: &Access, report: &mut Report) -> Result<bool, Stop> {
-    report.warnings.clear();
-    // A `--namespace` typed out of habit must not get past the pause of the real installation.
-    if let Some(namespace) = args.sweep.cluster.installed_elsewhere() {
-        let annotations = access.cluster.in_namespace(namespace).record_annotations(ledger::NAME).await;
-        if let Some(reason) = Controls::read(&annotations.unwrap_or_default(), report.at).paused {
-            (report.paused, report.namespace) = (Some(reason), namespace.to_owned());
-            return Ok(true);
-        }
-    }
-    match access.cluster.record_annotations(ledger::NAME).await {
+async fn read_pause(access: &Access, report: &mut Report) -> Result<bool, Stop> {
+    report.warnings = Vec::from_iter(access.namespace_warning.clone());
+    match access.reaper.cluster.record_annotations(ledger::NAME).await {
         Ok(annotations) => report.paused = Controls::read(&annotations, report.at).paused,
         // A person may have no rights in a namespace where nothing is installed.
         Err(failure) if failure.is_refusal() => {
-            report.warnings.push(format!("cannot tell whether actions are paused: {failure}"))
+            report.warnings.push(format!("cannot tell whether actions are paused: {failure}"));
+            return Ok(false);
         }
         Err(failure) => return Err(Stop::failed(format!("cannot tell whether actions are paused: {failure}"))),
     }
-    Ok(report.warnings.is_empty())
+    Ok(true)
 }
 
 /// An object that is not released, and the end of "it is ...".

@@ -13,7 +13,7 @@ use crate::{
     model::{
         cluster::{Claim, Node, Pool},
         failure::Failure,
-        id::{Name, ProviderId, Scope},
+        id::{Name, ProviderId},
         naming::MachineShape,
     },
 };
@@ -94,7 +94,7 @@ impl Snapshot {
         self.claims.by_name.values().map(Arc::as_ref)
     }
 
-    pub fn nodes(&self) -> impl ExactSizeIterator<Item = &Node> {
+    pub fn nodes(&self) -> impl ExactSizeIterator<Item = &Node> + Clone {
         self.nodes.by_name.values().map(Arc::as_ref)
     }
 
@@ -155,10 +155,5 @@ impl Snapshot {
         let mut claims = self.claims.names(kin, &kin.claims);
         claims.extend(self.other_claims.names(kin, &[]));
         (claims, self.node_names(kin))
-    }
-
-    pub fn scopes_of<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> BTreeSet<Scope> {
-        let scopes: BTreeSet<_> = nodes.into_iter().filter_map(Node::scope).collect();
-        scopes.into_iter().cloned().collect()
     }
 }

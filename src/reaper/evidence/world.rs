@@ -80,6 +80,10 @@ impl<'a> World<'a> {
     }
 
     pub fn owner(&self) -> Result<Owner<'a>, Gap> {
+        if self.settings.is_scope_unconfirmed {
+            let headline = "no Node lies in the node resource group, so we can't tell what is ours";
+            return Err(Gap::Unknown(Failure::new(Cause::Other, headline, "AKS hosts all of this cluster's Nodes")));
+        }
         self.settings.owner().ok_or_else(|| unset("the cluster's name", "--cluster-name"))
     }
 
@@ -166,6 +170,18 @@ impl<'a> World<'a> {
         lists
     }
 
+    /// Whether the lists show a VM or a Machine of this kin. `None` if they are missing and may hide one.
+    pub fn is_instance_listed(&self, kin: &Kin) -> Option<bool> {
+        let lists = self.lists()?;
+        let vm = kin.vm.as_ref().map_or(Ok(None), |name| lists.vms.get(name)).map(|vm| vm.is_some());
+        let machine = kin.machine.as_ref().map_or(Ok(None), |name| lists.machines.get(name)).map(|it| it.is_some());
+        match (vm, machine) {
+            (Ok(true), _) | (_, Ok(true)) => Some(true),
+            (Ok(false), Ok(false)) => Some(false),
+            _ => None,
+        }
+    }
+
     /// The Machine whose `resourceId`, in the list, is this VM.
     pub fn listed_machine_of(&self, vm: &Name) -> Option<&'a Machine> {
         let mut machines = self.lists()?.machines.iter().map(|(_, machine)| machine);
@@ -192,7 +208,9 @@ impl<'a> World<'a> {
         }
         let Some(vm) = naming::windows_vm(name, tags) else { return Ok(None) };
         let pool = self.settings.machine_pool().ok_or_else(no_pool)?;
-        let listed = self.listed_machine_of(&vm).map(|machine| machine.id.name.clone());
+        let machines = self.lists().into_iter().flat_map(|lists| lists.machines.iter());
+        let same_claim = machines.map(|(_, it)| it).find(|it| it.vm().is_none() && it.tags.claim == tags.claim);
+        let listed = self.listed_machine_of(&vm).or(same_claim).map(|machine| machine.id.name.clone());
         let name = listed.or_else(|| naming::windows_machine(&vm, &pool.name));
         name.map_or(Ok(None), |name| self.machine(&MachineId { pool, name }))
     }
@@ -200,7 +218,10 @@ impl<'a> World<'a> {
     pub fn machine_of(&self, claim: &Claim) -> Result<Option<&'a Machine>, Gap> {
         match (&claim.machine, self.settings.vm_of(claim)) {
             (Some(id), _) => self.machine(id),
-            (None, Some(vm)) => self.machine_behind(vm, &Tags::default()),
+            // Only its tags show that a VM with a Windows name has a Machine.
+            (None, Some(name)) => {
+                self.machine_behind(name, self.vm(name).ok().flatten().map_or(&Tags::default(), |vm| &vm.tags))
+            }
             (None, None) => Ok(None),
         }
     }

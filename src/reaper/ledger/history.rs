@@ -116,6 +116,11 @@ impl History {
         *today = today.plus(Sweeps { total: 1, complete: is_complete.into() });
     }
 
+    /// Since when sweeps have been counted, if that is later than the history begins.
+    pub fn sweeps_counted_since(&self) -> Option<Date> {
+        self.sweeps.keys().next().copied().filter(|first| self.since.is_some_and(|since| day(since) < *first))
+    }
+
     pub fn sweeps(&self) -> Sweeps {
         self.sweeps.values().copied().fold(Sweeps::default(), Sweeps::plus)
     }

@@ -14,7 +14,7 @@ pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
     }
     let Some(vm) = world.vm_of(claim)?.existing() else { return Ok(None) };
     // A VM with the billing extension alone was made in another provision mode, and joins by itself.
-    let was_finished = vm.bootstrapped || vm.has_billing_extension;
+    let was_finished = vm.bootstrapped || vm.has_billing_extension || vm.has_unnamed_extension;
     if !vm.state.is("Succeeded")
         || was_finished
         || vm.tags.claim.is_some()

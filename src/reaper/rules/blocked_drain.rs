@@ -1,6 +1,6 @@
 //! `blocked-drain`: a deleting object still holds work. We never drain, so we say what is in the way.
 
-use super::{Verdict, drain, keep, unrecognised, vm_id};
+use super::{Verdict, drain, keep, orphan_vm, unrecognised, vm_id};
 use crate::{
     model::{
         cluster::{Claim, Meta, Node},
@@ -73,7 +73,7 @@ fn blocked<'a>(object: &Meta, node: &'a Node, claim: Option<&Claim>, world: &Wor
     let finding = Finding::new(Rule::BlockedDrain, object, message)
         .about(vm_id(world, node.vm_in(&world.settings.scope)))
         .because(Some(cause))
-        .ended_by(drain::commands(node, since, world)?);
+        .ended_by(drain::commands(node, Some(since), world)?);
     // No drain moves a protected DaemonSet pod, or a volume that stays after its pod has gone.
     let is_past_draining = node.fenced && node.meta.is_deleting() && !load.pods.iter().any(|pod| pod.is_work);
     if !is_past_draining || !drain::is_overdue(since, world) {
@@ -98,7 +98,8 @@ fn delete_instance<'a>(
     claim: Option<&Claim>,
     world: &World<'a>,
 ) -> Result<Result<Option<Command>, Protection>, Gap> {
-    let vm = node.vm_in(&world.settings.scope).map_or(Ok(None), |name| world.vm(name))?;
+    let name = node.vm_in(&world.settings.scope);
+    let vm = name.map_or(Ok(None), |name| world.vm(name))?;
     let machine = match (claim, vm) {
         (Some(claim), _) => world.machine_of(claim)?,
         (None, Some(vm)) => world.machine_behind(&vm.id.name, &vm.tags)?,
@@ -110,9 +111,14 @@ fn delete_instance<'a>(
         (None, Some(vm)) => world.owner()?.vm(vm, claim.map(|claim| claim.meta.name.as_str())),
         (None, None) => return Ok(Ok(None)),
     };
+    let stands_for_vm = machine.map_or(Some(true), |machine| machine.stands_for(name?));
     Ok(match (owned, keep::whole_node(&Kin::of_node(node), vm, machine, world)?) {
         (Err(why), _) => Err(unrecognised::not_ours(object, format!("it is not provably ours, as {why}"))),
         (Ok(_), Some(protection)) => Err(protection),
+        (Ok(_), None) if stands_for_vm == Some(false) => {
+            Err(unrecognised::not_ours(object, "its Machine stands for another VM".to_owned()))
+        }
+        (Ok(owned), None) if stands_for_vm.is_none() => Err(orphan_vm::vm_is_unknown(&owned)),
         (Ok(owned), None) => Ok(Some(owned.target().delete_command().last_resort(DELETES_VM))),
     })
 }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use crate::{
     model::{cluster::Node, command::Command},
-    reaper::evidence::{Gap, World},
+    reaper::evidence::{Gap, Kin, World},
 };
 
 const FORCED_DRAIN: &str = "Last resort: this deletes the pods at once, whatever their PodDisruptionBudgets or \
@@ -15,13 +15,14 @@ pub fn is_overdue(since: Timestamp, world: &World<'_>) -> bool {
     world.age(since) >= world.policy.offer_force_after
 }
 
-/// `since` is when the Node should have been drained.
-pub fn commands<'a>(node: &'a Node, since: Timestamp, world: &World<'a>) -> Result<Vec<Command>, Gap> {
+/// `since` is when the drain began, if one has.
+pub fn commands<'a>(node: &'a Node, since: Option<Timestamp>, world: &World<'a>) -> Result<Vec<Command>, Gap> {
     let load = world.load(node)?;
     let has_work = load.pods.iter().any(|pod| pod.is_work);
-    let is_overdue = is_overdue(since, world);
     // No kubelet is there to confirm that a pod has stopped, so an eviction would never end.
     let is_dead = !world.any_live(&[node])?;
+    let since = since.or(node.meta.deleting_since).or(world.heartbeat(node)?.filter(|_| is_dead));
+    let is_overdue = since.is_some_and(|since| is_overdue(since, world));
     let blocking: Vec<_> = load.budgets.iter().filter(|budget| budget.disruptions_allowed < 1).collect();
     // `kubectl drain` does not know `do-not-disrupt`, and would evict these.
     let undisruptable: Vec<_> = load.pods.iter().filter(|pod| pod.is_work && pod.do_not_disrupt).collect();
@@ -38,8 +39,11 @@ pub fn commands<'a>(node: &'a Node, since: Timestamp, world: &World<'a>) -> Resu
     } else if !node.fenced {
         commands.push(Command::kubectl(&["cordon", &node.meta.name]));
     }
-    // Without Karpenter's finalizer the Node would go at once, and its pods with it.
-    if !node.meta.is_deleting() && (!has_work || node.meta.has_karpenter_finalizer()) {
+    // Karpenter drains a deleted Node only if it has the finalizer and one registered NodeClaim.
+    let claims = world.cluster.claims_of(&Kin::of_node(node));
+    let has_one_claim = matches!(claims[..], [claim] if claim.is_registered());
+    let pods_are_moved_first = node.meta.has_karpenter_finalizer() && (can_evict || has_one_claim);
+    if !node.meta.is_deleting() && (!has_work || pods_are_moved_first) {
         commands.push(node.meta.delete_command());
     }
     if has_work && is_overdue {

@@ -52,7 +52,7 @@ pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
     // Karpenter does not drain the Node of a NodeClaim that it has not registered.
     for node in nodes.iter().filter(|_| !claim.is_registered()) {
         if world.load(node)?.pods.iter().any(|pod| pod.is_work) {
-            return Ok(Some(Finding { commands: drain::commands(node, since, world)?, ..finding }));
+            return Ok(Some(Finding { commands: drain::commands(node, None, world)?, ..finding }));
         }
     }
     Ok(Some(finding))

@@ -68,8 +68,7 @@ fn unclaimed<'a>(
                 "Has Node {} but no claim. Karpenter's collector, if it runs, deletes such a VM without a drain.",
                 node.meta.name
             );
-            let since = world.heartbeat(node)?.unwrap_or(world.cluster.at);
-            Finding::new(Rule::UnclaimedNode, subject, message).ended_by(drain::commands(node, since, world)?)
+            Finding::new(Rule::UnclaimedNode, subject, message).ended_by(drain::commands(node, None, world)?)
         }
         None => {
             let is_vm_unknown = machine.is_some_and(|machine| machine.vm().is_none());

@@ -51,12 +51,12 @@ fn advice<'a>(claim: &Meta, instance: Instance<'a>, world: &World<'a>) -> Result
             let commands = match (node.vm_in(scope).filter(|_| can_be_restored), &node.provider_id) {
                 (Some(_), Some(id)) => vec![set_provider_id(claim, &id.text)],
                 (Some(vm), None) => vec![set_provider_id(claim, &provider_id(&scope.id(ResourceType::Vm, vm)))],
-                (None, _) => drain::commands(node, claim.deleting_since.unwrap_or(claim.created), world)?,
+                (None, _) => drain::commands(node, claim.deleting_since, world)?,
             };
             (Some(format!("its Node {} may run pods", node.meta.name)), commands)
         }
-        Instance { vm: Some(vm), protection: Some(protection), .. } => {
-            let restore = can_be_restored.then(|| vec![set_provider_id(claim, &provider_id(&vm.id))]);
+        Instance { vm, protection: Some(protection), .. } => {
+            let restore = vm.filter(|_| can_be_restored).map(|vm| vec![set_provider_id(claim, &provider_id(&vm.id))]);
             (Some(protection.message), restore.unwrap_or(protection.commands))
         }
         Instance { .. } => {

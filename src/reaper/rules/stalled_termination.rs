@@ -3,10 +3,8 @@
 use super::{Verdict, billed, describe, keep, orphan_vm, unrecognised, vm_id};
 use crate::{
     model::{
-        azure::MachineResource,
         cluster::Claim,
         finding::{Action, Finding, Rule},
-        naming::MachineShape,
     },
     reaper::evidence::World,
 };
@@ -42,20 +40,15 @@ pub fn claim<'a>(claim: &'a Claim, world: &World<'a>) -> Verdict {
     let not_ours = |why| unrecognised::not_ours(&claim.meta, why);
 
     // The Nodes above are those of the claim's VM. They say nothing of a Machine that stands for another.
-    if machine.and_then(|machine| machine.vm()).is_some_and(|other| other.name != *name) {
+    let stands_for_vm = machine.map_or(Some(true), |machine| machine.stands_for(name));
+    if stands_for_vm == Some(false) {
         return Ok(Some(finding.unless(Some(not_ours("its Machine stands for another VM".to_owned())))));
     }
     let owned = match owned {
         Ok(owned) => owned,
         Err(why) => return Ok(Some(finding.unless(Some(not_ours(format!("the {noun} is not provably ours: {why}")))))),
     };
-    let is_vm_unknown = machine.is_some_and(|machine| match machine.resource {
-        MachineResource::Vm(_) => false,
-        // The name of the NodeClaim's VM can still show that it is this Machine's.
-        MachineResource::NotGiven => MachineShape::parse(name).is_none_or(|shape| shape.machine != machine.id.name),
-        MachineResource::Unrecognised => true,
-    });
-    let unknown_vm = is_vm_unknown.then(|| orphan_vm::vm_is_unknown(&owned));
+    let unknown_vm = stands_for_vm.is_none().then(|| orphan_vm::vm_is_unknown(&owned));
     let finding = finding.doing(Action::DeleteResource(owned));
     Ok(Some(finding.unless(keep::whole_node(&kin, vm, machine, world)?).unless(unknown_vm)))
 }

@@ -4,14 +4,14 @@
 //! the providerID only when the create has ended. Once such a NodeClaim is gone, Karpenter's garbage collector deletes
 //! its VM without a drain.
 
-use super::keep;
+use super::{keep, orphan_vm};
 use crate::{
     model::{
-        azure::Vm,
+        azure::{Machine, Vm},
         cluster::{Claim, Node},
         finding::Protection,
     },
-    reaper::evidence::{Gap, Sight, World},
+    reaper::evidence::{Depth, Gap, Kin, Sight, World},
 };
 
 pub struct Instance<'a> {
@@ -39,22 +39,37 @@ pub fn instance<'a>(claim: &'a Claim, world: &World<'a>) -> Result<Instance<'a>,
         (Some(id), _) => world.machine(id),
         (None, name) => name.as_ref().map_or(Ok(None), |name| world.machine_named(name)),
     };
-    let machine = unless_only_keep_is_at_stake(claim, machine)?;
+    let machine = none_if_tolerated(machine, |gap| may_do_without(gap, claim, &kin, world))?;
+    let tolerates = |gap: &Gap| machine.is_none() && may_do_without(gap, claim, &kin, world);
     let of_node = nodes.iter().find_map(|node| node.vm_in(&world.settings.scope));
     let name = machine.and_then(|machine| world.likely_vm_of(machine)).or(of_node).or(kin.vm.as_ref());
-    let vm = unless_only_keep_is_at_stake(claim, name.map_or(Ok(None), |name| world.vm(name)))?;
-    let protection = match keep::annotated(&kin, None, world)? {
-        None => unless_only_keep_is_at_stake(claim, keep::whole_node(&kin, vm, machine, world))?,
-        annotated => annotated,
-    };
+    let vm = none_if_tolerated(name.map_or(Ok(None), |name| world.vm(name)), tolerates)?;
+    let mut protection = keep::whole_node(&kin, vm, machine, world)?;
+    let has_unknown_vm = |machine: &&Machine| machine.vm().is_none() && vm.is_none() && !is_known_unlaunched(claim);
+    if let Some(machine) = machine.filter(has_unknown_vm).filter(|_| protection.is_none()) {
+        protection = world.owner()?.machine(machine).ok().as_ref().map(orphan_vm::vm_is_unknown);
+    }
     Ok(Instance { vm, busy_node: None, protection })
 }
 
-/// All scale-up waits for this NodeClaim, so an Azure outage must not hold it. Where Karpenter's own conditions say
-/// that it never launched and no Node runs pods, a failed read counts as having found nothing.
-fn unless_only_keep_is_at_stake<T>(claim: &Claim, read: Result<Option<T>, Gap>) -> Result<Option<T>, Gap> {
-    match read {
-        Err(Gap::Unknown(_) | Gap::Deferred) if claim.has_conditions => Ok(None),
-        other => other,
-    }
+/// Karpenter's own conditions say that the NodeClaim has not launched. A restored NodeClaim has none.
+fn is_known_unlaunched(claim: &Claim) -> bool {
+    claim.has_conditions && claim.launched.is_none()
+}
+
+/// All scale-up waits for this NodeClaim, so an Azure outage must not hold it. A read that gave no answer counts as
+/// having found nothing if the NodeClaim is known not to have launched, and no list shows a VM or Machine for it.
+fn may_do_without(gap: &Gap, claim: &Claim, kin: &Kin, world: &World<'_>) -> bool {
+    let is_listed = world.is_instance_listed(kin);
+    is_known_unlaunched(claim)
+        && match (gap, world.depth) {
+            (Gap::Need(_), _) => false,
+            // Our own rate limit is no outage: a later sweep can make the read.
+            (Gap::Deferred, Depth::LastLook(_)) => is_listed == Some(false),
+            (Gap::Deferred | Gap::Unknown(_), _) => is_listed != Some(true),
+        }
+}
+
+fn none_if_tolerated<T>(read: Result<Option<T>, Gap>, tolerates: impl Fn(&Gap) -> bool) -> Result<Option<T>, Gap> {
+    read.or_else(|gap| if tolerates(&gap) { Ok(None) } else { Err(gap) })
 }

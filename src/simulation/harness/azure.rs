@@ -173,8 +173,8 @@ impl Azure for Process {
         deleting.await
     }
 
-    fn may(&self, operation: Operation) -> Result<(), Failure> {
-        self.budget.lock().affords(operation, self.clock())
+    fn may(&self, operation: Operation, vm: Option<&Name>) -> Result<(), Failure> {
+        self.budget.lock().affords(operation, vm, self.clock())
     }
 
     fn spent(&self) -> Spent {

@@ -115,6 +115,7 @@ impl Chain {
             power: None,
             error: None,
             bootstrapped: false,
+            has_unnamed_extension: false,
             has_billing_extension: false,
             has_statuses: true,
             data_disks: Some(Vec::from_iter(

@@ -26,9 +26,10 @@ impl World {
         let (chain, env) = (&mut self.chains[index], &mut self.env);
         match words[..] {
             ["kubectl", "delete", _, name, ..] => chain.delete(env, name),
-            // The workload's owner is asked, and sometimes moves it.
+            // The workload's owner is asked, and moves it, but sometimes not while a drain is under way.
             ["kubectl", "describe", ..] => {
-                if let Some(host) = chain.node.as_mut().filter(|_| env.chance(50)) {
+                if let Some(host) = chain.node.as_mut().filter(|host| !host.shown.meta.is_deleting() || env.chance(50))
+                {
                     host.pods.retain(|(pod, _)| !pod.is_work || !is_protected(pod));
                 }
             }

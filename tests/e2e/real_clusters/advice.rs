@@ -79,3 +79,18 @@ async fn a_data_disk_that_would_go_with_the_vm_holds_it_until_the_printed_change
     lab.azure.state().vms.get_mut(&worker.vm).unwrap().patch = disks("Detach");
     sweep_away(&lab, &lab.reaper(), &[&worker]).await.map(drop)
 }
+
+#[tokio::test]
+async fn an_old_node_that_nobody_drains_gets_no_forced_drain_and_no_delete_under_its_pods() -> Result<()> {
+    let lab = support::start().await?;
+    let worker = lab.worker("default-noclm").launched_ago(minutes(600)).without_claim().create().await?;
+    lab.pod("web", &worker.node).under_budget().create().await?;
+
+    let found = finding(&lab.guard(&["status"]), "unclaimed-node", &worker.vm).await?;
+
+    assert_eq!(
+        commands(&found),
+        ["kubectl describe poddisruptionbudget -n default web", "kubectl cordon aks-default-noclm"]
+    );
+    Ok(())
+}

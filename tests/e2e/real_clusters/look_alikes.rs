@@ -153,3 +153,19 @@ async fn on_aks_automatic_nothing_needs_a_flag_or_asks_about_the_subscription_of
     assert!(lab.azure.calls(&Calls::guard()).iter().all(|call| !call.path.contains("0b0b0b0b")));
     Ok(())
 }
+
+#[tokio::test]
+async fn where_aks_hosts_all_nodes_a_stuck_node_claim_is_released_and_nothing_is_deleted_in_azure() -> Result<()> {
+    let lab = support::start().await?;
+    host_the_system_nodes(&lab).await?;
+    let stuck = lab.worker("default-gone1").without_vm().without_node().deleting().create().await?;
+    // As after a restore with status, which names the VMs of the cluster that the backup came from.
+    lab.worker("default-other").without_node().deleting().create().await?;
+    let reaper = lab.reaper().discovering();
+
+    support::sweep_away(&lab, &reaper, &[&stuck]).await?;
+
+    assert!(!support::sweep_in_vain(&lab, &reaper).await?.complete);
+    assert!(support::azure_deletes(&lab).is_empty());
+    Ok(())
+}

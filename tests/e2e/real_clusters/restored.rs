@@ -1,7 +1,7 @@
 //! NodeClaims that have a VM and no providerID: restored from a backup, or in a slow create.
 
 use anyhow::Result;
-use lab::azure::{Calls, Fault};
+use lab::azure::{Calls, Fault, Op};
 use lab::{Kind, Lab, Mode, Worker, WorkerBuilder};
 use serde_json::{Value, json};
 
@@ -91,5 +91,24 @@ async fn a_keep_tag_that_karpenter_could_erase_comes_with_the_annotation_to_use(
     let sweep = lab.reaper().sweep().await?;
 
     assert_mentions(&sweep.finding("stalled-create", &worker.claim)?.message, &["nodeclaim-guard/keep"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_unlaunched_node_claim_waits_for_a_failing_read_of_a_vm_that_the_list_shows() -> Result<()> {
+    let lab = support::start().await?;
+    lab.worker("default-unsur").unlaunched().launched_ago(minutes(20)).vm(|_| ()).create().await?;
+    lab.azure.inject(Calls::guard().op(Op::GetVm), Fault::error(500, "InternalServerError"));
+
+    sweep_in_vain(&lab, &lab.reaper()).await.map(drop)
+}
+
+#[tokio::test]
+async fn a_kept_node_claim_that_freezes_scale_up_gets_no_command_that_deletes_it() -> Result<()> {
+    let lab = support::start().await?;
+    let keep = support::annotated("nodeclaim-guard/keep", "evidence");
+    let kept = lab.worker("default-keptk").unlaunched().launched_ago(minutes(20)).claim(keep).create().await?;
+
+    assert!(commands(&finding(&lab.guard(&["status"]), "scale-up-frozen", &kept.claim).await?).is_empty());
     Ok(())
 }
