@@ -98,7 +98,7 @@ pub struct ClusterArgs {
     #[arg(long, value_name = "NAME", value_parser = values::text)]
     pub context: Option<String>,
     /// Where the ledger and the Leases are [default: where the chart is installed, else nodeclaim-guard. `webhook` does not search]
-    #[arg(short, long = "namespace", value_name = "NAME", value_parser = values::object_name)]
+    #[arg(short = 'n', long = "namespace", value_name = "NAME", value_parser = values::object_name)]
     pub given_namespace: Option<String>,
     /// Where the installation is, once that has been looked for.
     #[arg(skip)]

@@ -21,15 +21,15 @@ use crate::{
 };
 
 pub async fn run(mut args: ReapArgs) -> Result<Exit, Stop> {
-    // Run by hand, it has to share the installed reaper's Lease and obey its pause.
-    let cluster = match args.sweep.cluster.given_namespace {
-        Some(_) => args.sweep.cluster.connect().await?,
-        None => args.sweep.cluster.connect_to_installation().await?,
-    };
-    let mut reaper =
-        args.sweep.reaper(cluster.clone(), args.sweep.azure.connect(Role::Reaper).await?, Policy::default());
-    reaper.is_unattended |= args.watch;
+    let (cluster, azure) = (args.sweep.cluster.connect().await?, args.sweep.azure.connect(Role::Reaper).await?);
     let stopping = setup::stop_signal()?;
+    // When a person runs it, it has to share the installed reaper's Lease and obey its pause.
+    if args.sweep.cluster.given_namespace.is_none() {
+        stopping.run_until_cancelled(args.sweep.cluster.find_installation(&cluster)).await;
+    }
+    let cluster = Arc::new(cluster.in_namespace(args.sweep.cluster.namespace()));
+    let mut reaper = args.sweep.reaper(cluster.clone(), azure, Policy::default());
+    reaper.is_unattended |= args.watch;
     if args.watch {
         return watch(&args, &reaper, cluster, stopping).await;
     }

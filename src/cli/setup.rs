@@ -36,13 +36,17 @@ impl ClusterArgs {
     /// Connects, and uses the namespace of the installation unless one was given.
     pub async fn connect_to_installation(&mut self) -> Result<Arc<Kubernetes>, cluster::ConnectError> {
         let cluster = self.connect().await?;
+        self.find_installation(&cluster).await;
+        Ok(Arc::new(cluster.in_namespace(self.namespace())))
+    }
+
+    pub async fn find_installation(&mut self, cluster: &Kubernetes) {
         let search = tokio::time::timeout(secs(15), cluster.find_installation(ledger::NAME));
         match search.await {
             Ok(Ok(found)) => self.found_namespace = found,
             Ok(Err(failure)) => self.search_error = Some(failure.to_string()),
             Err(_) => self.search_error = Some("the API server did not answer in time".to_owned()),
         }
-        Ok(Arc::new(cluster.in_namespace(self.namespace())))
     }
 
     /// The namespace of the installation, if `--namespace` names another.

@@ -21,7 +21,8 @@ pub fn commands<'a>(node: &'a Node, since: Option<Timestamp>, world: &World<'a>)
     let has_work = load.pods.iter().any(|pod| pod.is_work);
     // No kubelet is there to confirm that a pod has stopped, so an eviction would never end.
     let is_dead = !world.any_live(&[node])?;
-    let since = since.or(node.meta.deleting_since).or(world.heartbeat(node)?.filter(|_| is_dead));
+    let dead_since = is_dead.then_some(world.heartbeat(node)?.unwrap_or(node.meta.created));
+    let since = since.or(node.meta.deleting_since).or(dead_since);
     let is_overdue = since.is_some_and(|since| is_overdue(since, world));
     let blocking: Vec<_> = load.budgets.iter().filter(|budget| budget.disruptions_allowed < 1).collect();
     // `kubectl drain` does not know `do-not-disrupt`, and would evict these.
@@ -34,6 +35,9 @@ pub fn commands<'a>(node: &'a Node, since: Option<Timestamp>, world: &World<'a>)
     let pods = undisruptable.iter().map(|pod| describe("pod", &pod.namespace, &pod.name));
     let drain = || Command::kubectl(&["drain", &node.meta.name, "--ignore-daemonsets", "--delete-emptydir-data"]);
     let mut commands: Vec<_> = budgets.chain(pods).take(3).collect();
+    if has_work && is_dead {
+        commands.push(node.meta.kubectl("describe"));
+    }
     if has_work && can_evict {
         commands.push(drain().destructive());
     } else if !node.fenced {
