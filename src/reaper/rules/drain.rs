@@ -27,7 +27,9 @@ pub fn commands<'a>(node: &'a Node, since: Option<Timestamp>, world: &World<'a>)
     let blocking: Vec<_> = load.budgets.iter().filter(|budget| budget.disruptions_allowed < 1).collect();
     // `kubectl drain` does not know `do-not-disrupt`, and would evict these.
     let undisruptable: Vec<_> = load.pods.iter().filter(|pod| pod.is_work && pod.do_not_disrupt).collect();
-    let can_evict = blocking.is_empty() && undisruptable.is_empty() && !is_dead;
+    // The drain leaves a DaemonSet's pods, so a PodDisruptionBudget that covers only those does not block it.
+    let is_blocked = load.pods.iter().any(|pod| pod.is_work && blocking.iter().any(|budget| budget.covers(pod)));
+    let can_evict = !is_blocked && undisruptable.is_empty() && !is_dead;
 
     let describe =
         |kind: &str, namespace: &str, name: &str| Command::kubectl(&["describe", kind, "-n", namespace, name]);
