@@ -20,7 +20,8 @@ pub fn commands<'a>(node: &'a Node, since: Option<Timestamp>, world: &World<'a>)
     let load = world.load(node)?;
     let has_work = load.pods.iter().any(|pod| pod.is_work);
     // No kubelet is there to confirm that a pod has stopped, so an eviction would never end.
-    let is_dead = !world.any_live(&[node])?;
+    // A Ready Node whose heartbeat looks old has a clock that is behind.
+    let is_dead = !node.ready && !world.any_live(&[node])?;
     let dead_since = is_dead.then_some(world.heartbeat(node)?.unwrap_or(node.meta.created));
     let since = since.or(node.meta.deleting_since).or(dead_since);
     let is_overdue = since.is_some_and(|since| is_overdue(since, world));
