@@ -5,7 +5,8 @@ ARG BUILD_IMAGE=docker.io/library/rust:1.95-bookworm
 # glibc, libgcc and CA certificates in /etc/ssl/certs. No shell.
 ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian12:nonroot
 
-# Cross-compiles on the builder's own architecture, as the Azure crates are far too slow to compile under emulation.
+# This stage runs on the builder's own architecture and cross-compiles, because the Azure crates compile far too slowly
+# under emulation.
 FROM --platform=$BUILDPLATFORM $BUILD_IMAGE AS build
 ARG BUILDARCH
 ARG TARGETARCH
@@ -23,12 +24,14 @@ RUN set -eu; \
     echo "$cpu-unknown-linux-gnu" >/target
 ENV CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=x86_64-linux-gnu-gcc \
     CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
+# See .cargo/config.toml, which is not copied.
+ENV AWS_LC_SYS_NO_JITTER_ENTROPY=1
 WORKDIR /src
 COPY . .
 RUN --mount=type=cache,id=nodeclaim-guard-registry-$TARGETARCH,target=/usr/local/cargo/registry,sharing=locked \
     --mount=type=cache,id=nodeclaim-guard-target-$TARGETARCH,target=/src/target,sharing=locked \
-    cargo build --locked --release --package nodeclaim-guard --bin nodeclaim-guard --target "$(cat /target)" && \
-    install -D "target/$(cat /target)/release/nodeclaim-guard" /out/nodeclaim-guard
+    cargo build --locked --profile dist --package nodeclaim-guard --bin nodeclaim-guard --target "$(cat /target)" && \
+    install -D "target/$(cat /target)/dist/nodeclaim-guard" /out/nodeclaim-guard
 
 FROM $RUNTIME_IMAGE
 LABEL org.opencontainers.image.title="nodeclaim-guard" \
@@ -36,7 +39,7 @@ LABEL org.opencontainers.image.title="nodeclaim-guard" \
       org.opencontainers.image.licenses="Apache-2.0"
 COPY LICENSE /usr/share/doc/nodeclaim-guard/LICENSE
 COPY --from=build /out/nodeclaim-guard /usr/local/bin/nodeclaim-guard
-# By number, so that kubelet can verify runAsNonRoot.
+# The user is a number, so that the kubelet can verify runAsNonRoot.
 USER 65532:65532
 EXPOSE 8443 8080
 ENTRYPOINT ["/usr/local/bin/nodeclaim-guard"]

@@ -4,7 +4,7 @@
 #   certs/dev-certificate.sh [DIRECTORY [NAME...]]
 #
 # Writes ca.crt, tls.crt and tls.key to DIRECTORY (default certs/dev, which git ignores). A NAME is a DNS name or an
-# IP address; the defaults are the chart's Service and this machine. The CA's key is not kept.
+# IP address; the defaults are the chart's Service, localhost and 127.0.0.1. The CA's private key is discarded.
 set -euo pipefail
 
 out=${1:-$(dirname "$0")/dev}

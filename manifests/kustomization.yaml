@@ -1,4 +1,5 @@
-# The chart's defaults, as a base for an overlay that sets the image and the identities: see docs/install.md.
+# The chart, rendered with its default values. Use this as the base of an overlay that sets the image and the Azure
+# identities: see docs/install.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -11,7 +11,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
     app.kubernetes.io/component: gate
 spec:
-  # Unlike minAvailable, these two never let a lone or broken replica block a drain.
+  # With these two settings, unlike with minAvailable, a single or unhealthy replica never blocks a node drain.
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
@@ -53,11 +53,11 @@ metadata:
     app.kubernetes.io/version: 0.1.0
   name: nodeclaim-guard-gate
 rules:
-  # To discover the subscription and the node resource group.
+  # The gate lists Nodes to discover the subscription and the node resource group.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list]
-  # To set caBundle.
+  # The gate writes its CA into the webhook's caBundle.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
     resourceNames: [nodeclaim-guard]
@@ -82,7 +82,7 @@ rules:
   - apiGroups: [karpenter.sh]
     resources: [nodepools]
     verbs: [list]
-  # To know whether a node still holds work, and whether a disk is someone's volume.
+  # The reaper checks whether a Node still has pods or volumes, and whether a disk backs a PersistentVolume.
   - apiGroups: [""]
     resources: [pods, persistentvolumes]
     verbs: [list]
@@ -140,7 +140,7 @@ metadata:
   name: nodeclaim-guard-gate
   namespace: nodeclaim-guard
 rules:
-  # One replica at a time serves the reaper's figures.
+  # The gate replica that holds the metrics Lease serves the reaper's metrics, read from the reaper's state ConfigMap.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [nodeclaim-guard-ledger]
@@ -439,11 +439,12 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: reaper
     spec:
-      # The next run is the retry.
+      # A failed Job is not retried, because the next scheduled run does the same work.
       backoffLimit: 0
-      # A sweep ends by itself within --sweep-timeout, 3m. This is for a pod that never starts, which would block all later runs.
+      # The reaper stops by itself within --sweep-timeout (3m by default). This deadline is for a pod that never starts,
+      # which would block all later runs.
       activeDeadlineSeconds: 240
-      # Otherwise one failed Job stays until the next failure, and keeps cluster-wide Job alerts firing.
+      # Without a TTL, a failed Job stays until the next failure, and keeps cluster-wide alerts on failed Jobs firing.
       ttlSecondsAfterFinished: 600
       template:
         metadata:
@@ -517,7 +518,8 @@ metadata:
   annotations:
     admissions.enforcer/disabled: "true"
 webhooks:
-  # A held NodeClaim costs little and keeps the record of its VM, so when enforcing this entry fails closed.
+  # In enforce mode, this entry denies requests while the gate is down. A NodeClaim that stays Terminating does little
+  # harm, and it still records which VM belongs to it.
   - name: nodeclaims.nodeclaim-guard.internal
     failurePolicy: Ignore
     timeoutSeconds: 10
@@ -554,7 +556,8 @@ webhooks:
            object.metadata.?annotations[?'karpenter.azure.com/aks-machine-resource-id'])
       - name: not-overridden
         expression: "!(object.metadata.?annotations[?'nodeclaim-guard/override'].orValue('').trim() != '')"
-  # A held Node keeps pods and volumes from moving, so this entry fails open.
+  # This entry allows requests while the gate is down, because a Node that stays Terminating keeps its pods and volumes
+  # from moving to another Node.
   - name: nodes.nodeclaim-guard.internal
     failurePolicy: Ignore
     timeoutSeconds: 10
@@ -582,7 +585,8 @@ webhooks:
            !('karpenter.sh/termination' in object.metadata.?finalizers.orValue([])))
       - name: not-overridden
         expression: "!(object.metadata.?annotations[?'nodeclaim-guard/override'].orValue('').trim() != '')"
-  # Only records who overrode the gate and why. It asks Azure nothing, so a gate that hangs is not waited for.
+  # This entry only records who used the override annotation, and why. The gate makes no Azure call for it, so the
+  # timeout is short, and a gate that hangs barely delays an override.
   - name: overrides.nodeclaim-guard.internal
     failurePolicy: Ignore
     timeoutSeconds: 2
@@ -609,7 +613,7 @@ webhooks:
     matchConditions:
       - name: overridden
         expression: "object.metadata.?annotations[?'nodeclaim-guard/override'].orValue('').trim() != ''"
-      # A Node has no nodeClassRef, so it meets this condition.
+      # A Node has no nodeClassRef, so every Node meets this condition.
       - name: not-another-provisioner
         expression: |-
           oldObject.?spec.?nodeClassRef.?kind.orValue('') in ['', 'AKSNodeClass'] &&

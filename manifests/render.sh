@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Writes the plain YAML that is rendered from the chart. With --check, fails if it is out of date instead.
+# Renders the chart to plain YAML files. With --check, writes nothing and fails if a file is out of date.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-# Without the labels that would claim these objects for Helm, and the blank lines on which Helm 3 and 4 differ.
+# Drops the labels that mark objects as managed by Helm. Also drops blank lines, which differ between Helm 3 and 4.
 render() {
   echo "# Rendered from manifests/chart by manifests/render.sh. Do not edit."
   helm template nodeclaim-guard manifests/chart --namespace nodeclaim-guard --kube-version 1.30.0 "$@" |

@@ -1,6 +1,7 @@
 //! Keeps Karpenter's NodeClaims and the Azure resources behind them in agreement.
 //!
-//! Imports point one way: `cli` to `gate`, `reaper` and `admin`, those to the adapters, and all to `model`.
+//! One sweep of the reaper observes, decides, confirms, acts and records: start reading at `reaper/sweep.rs`.
+//! `layers.rs` lists what each module may import, and tests that.
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing))]
 #![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr))]
@@ -9,12 +10,22 @@ mod admin;
 mod azure;
 mod cli;
 mod cluster;
+mod config;
+mod facts;
+#[cfg(test)]
+mod fixture;
 mod gate;
+#[cfg(test)]
+mod layers;
+mod ledger;
 mod model;
+mod plan;
 mod reaper;
+mod rules;
 #[cfg(test)]
 mod simulation;
 mod tls;
+mod util;
 
 /// Its background thread gives freed pages back, where glibc's allocator would keep a pod at its peak for good.
 #[cfg(target_os = "linux")]

@@ -4,7 +4,7 @@ on:
   pull_request:
   push:
     branches: [main]
-  # Advisories appear without a commit.
+  # Run weekly too, because new security advisories appear without a commit.
   schedule:
     - cron: "17 5 * * 1"
   workflow_call:
@@ -40,7 +40,7 @@ jobs:
       - uses: EmbarkStudios/cargo-deny-action@v2
         with: {command: check advisories, rust-version: 1.95.0}
 
-  # The whole Dockerfile, for the architecture that is cross-compiled. .ci/run builds only its final stage.
+  # Builds the whole Dockerfile for the cross-compiled architecture. .ci/run builds only its final stage.
   image:
     runs-on: ubuntu-24.04
     timeout-minutes: 45

@@ -30,7 +30,7 @@ jobs:
     strategy:
       matrix:
         include:
-          # The oldest runners, for the oldest glibc.
+          # Use the oldest runners, so that the binaries work with an old glibc.
           - {runner: ubuntu-22.04, target: x86_64-unknown-linux-gnu}
           - {runner: ubuntu-22.04-arm, target: aarch64-unknown-linux-gnu}
           - {runner: macos-15, target: x86_64-apple-darwin}
@@ -45,15 +45,15 @@ jobs:
       - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - run: rustup toolchain install 1.95 --profile minimal --target "$TARGET" --no-self-update
-      - run: cargo +1.95 build --locked --release --package nodeclaim-guard --bin nodeclaim-guard --target "$TARGET"
+      - run: cargo +1.95 build --locked --profile dist --package nodeclaim-guard --bin nodeclaim-guard --target "$TARGET"
       - name: Pack
         run: |
           mkdir dist
           name="dist/nodeclaim-guard-${GITHUB_REF_NAME#v}-$TARGET"
           if [[ $RUNNER_OS == Windows ]]; then
-            7z a "$name.zip" LICENSE "./target/$TARGET/release/nodeclaim-guard.exe"
+            7z a "$name.zip" LICENSE "./target/$TARGET/dist/nodeclaim-guard.exe"
           else
-            tar -czf "$name.tar.gz" LICENSE -C "target/$TARGET/release" nodeclaim-guard
+            tar -czf "$name.tar.gz" LICENSE -C "target/$TARGET/dist" nodeclaim-guard
           fi
       - uses: actions/upload-artifact@v4
         with:

@@ -1,56 +1,63 @@
-# observe: report, and change nothing. enforce: deny unsafe releases and clean up.
+# nodeclaim-guard has two parts: the gate (an admission webhook) and the reaper (a clean-up job).
+#
+# observe: both parts only report what they would do.
+# enforce: the gate denies unsafe removals of Karpenter's finalizer, and the reaper cleans up.
 mode: observe
 
-# Set on AKS Automatic, whose safeguards refuse the default pods. It drops the CriticalAddonsOnly toleration from
-# pods.tolerations, and gives the CronJob's container probes.
+# Set to true on AKS Automatic, where Deployment Safeguards reject the chart's default pods. The chart then drops the
+# CriticalAddonsOnly toleration from pods.tolerations, and adds probes to the CronJob's container.
 aksAutomatic: false
 
 image:
-  # No image is published. Build the Dockerfile and push it to a registry of yours.
+  # No image is published. Build the image from the Dockerfile and push it to your own registry.
   repository: nodeclaim-guard
-  # Empty: the chart's appVersion.
+  # If empty, the chart's appVersion is used.
   tag: ""
-  # sha256:..., used instead of the tag.
+  # An image digest (sha256:...). If set, the digest is used instead of the tag.
   digest: ""
   pullPolicy: IfNotPresent
-  # Names of Secrets.
+  # Names of image pull Secrets.
   pullSecrets: []
 
 azure:
-  # Each of these six is discovered from the cluster when empty.
+  # Each of the next six values is discovered from the cluster if you leave it empty.
   subscriptionId: ""
   nodeResourceGroup: ""
   clusterName: ""
   clusterResourceGroup: ""
   machinesPool: ""
   provisionMode: ""
-  # Empty: the cluster's tenant.
+  # If empty, the cluster's tenant is used.
   tenantId: ""
-  # AzurePublicCloud (when empty), AzureUSGovernmentCloud or AzureChinaCloud.
+  # AzurePublicCloud (the default), AzureUSGovernmentCloud or AzureChinaCloud.
   cloud: ""
-  # Any other cloud: resourceManagerEndpoint, activeDirectoryEndpoint and tokenAudience.
+  # For any other cloud, set resourceManagerEndpoint, activeDirectoryEndpoint and tokenAudience here, and leave `cloud`
+  # empty.
   environment: {}
 
-# The admission webhook.
+# The gate is the admission webhook. In enforce mode, it allows a release (the removal of Karpenter's finalizer) only
+# when Azure confirms that the VM is gone.
 gate:
   enabled: true
-  # Empty: the top-level mode.
+  # observe or enforce. If empty, the top-level `mode` is used.
   mode: ""
-  # What to do with a NodeClaim's release when Azure gives no answer: deny or allow.
+  # Whether to deny or allow the release of a NodeClaim when Azure cannot tell the gate whether the VM exists.
   onUnknown: deny
-  # Needs manifests/azure/read-role.json.
+  # The gate's Azure identity. It needs the role in manifests/azure/read-role.json.
   identity:
-    # workload: Microsoft Entra Workload ID, with clientId.
-    # secret: secretName holds AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET.
-    # managed: an identity of the node, chosen by clientId.
+    # workload: Microsoft Entra Workload ID. Set clientId.
+    # secret: a service principal. Set secretName to a Secret with the keys AZURE_TENANT_ID, AZURE_CLIENT_ID and
+    # AZURE_CLIENT_SECRET.
+    # managed: a managed identity of the node. clientId selects which identity.
     type: workload
     clientId: ""
     secretName: ""
-  # More than two divide the share of Azure's rate limits that two have.
+  # With more than two replicas, the chart lowers each replica's share of Azure's rate limits (--azure-share), so that
+  # all replicas together use no more than two would.
   replicas: 2
-  # How long the API server waits for a verdict.
+  # How long the API server waits for the gate's answer.
   timeoutSeconds: 10
-  # Added to the ValidatingWebhookConfiguration.
+  # Extra annotations for the ValidatingWebhookConfiguration.
   webhookAnnotations: {}
   resources:
     requests: {cpu: 10m, memory: 64Mi}
@@ -58,28 +65,34 @@ gate:
   extraArgs: []
   extraEnv: []
 
-# The periodic sweep.
+# The reaper is the clean-up job. Each run, called a sweep, checks for stuck NodeClaims and leaked Azure resources.
 reaper:
   enabled: true
-  # Empty: the top-level mode.
+  # observe or enforce. If empty, the top-level `mode` is used.
   mode: ""
-  # CronJob sweeps on `schedule`. Deployment stays, watches the cluster and sweeps when something falls due.
+  # CronJob: sweeps on `schedule`.
+  # Deployment: keeps running, watches the cluster, and sweeps as soon as an action is due.
   kind: CronJob
-  # `doctor` and `status` take more than 5 minutes without a sweep for a fault.
+  # For the CronJob. `nodeclaim-guard doctor` and `status` report a problem if no sweep has run for over 5 minutes.
   schedule: "* * * * *"
-  # For the Deployment. One acts and the others stand by.
+  # For the Deployment. One replica is the leader and sweeps, and the other replicas stand by.
   replicas: 1
-  # Needs manifests/azure/read-role.json, and delete-role.json to delete in Azure.
+  # The reaper's Azure identity, with the same fields as gate.identity. It needs the role in
+  # manifests/azure/read-role.json. To delete Azure resources, it also needs the role in delete-role.json.
   identity:
     type: workload
     clientId: ""
     secretName: ""
-  # A mode or grace for one rule, such as: {orphan-disk: {mode: enforce, grace: 1h}}
+  # Sets the mode or the grace period (the wait before acting) of individual rules. docs/rules.md lists the rules.
+  # Example: {orphan-disk: {mode: enforce, grace: 1h}}
   rules: {}
-  # Empty: the binary's defaults, which `nodeclaim-guard reap --help` shows.
+  # How long a NodeClaim may be without a Node (createTimeout), and how long a NodePool's NodeClaim may be without a
+  # providerID (launchTimeout). If empty, the defaults in `nodeclaim-guard reap --help` are used.
   createTimeout: ""
   launchTimeout: ""
-  # The breaker's limit: a number, or a share of the claims such as 10%.
+  # The circuit breaker's limit: how many orphaned VMs and disks the reaper may delete per hour without approval. Give a
+  # number, or a percentage of the NodeClaims such as 10%. If null, the default in `nodeclaim-guard reap --help` is
+  # used.
   maxDeletions: null
   resources:
     requests: {cpu: 50m, memory: 128Mi}
@@ -87,30 +100,31 @@ reaper:
   extraArgs: []
   extraEnv: []
 
-# The webhook's serving certificate.
+# The gate's TLS certificate.
 tls:
-  # self: the webhook makes and renews it, and sets caBundle.
-  # cert-manager: cert-manager does.
-  # secret: you do.
+  # self: the gate creates and renews the certificate, and sets caBundle in the ValidatingWebhookConfiguration.
+  # cert-manager: cert-manager issues and renews the certificate, and sets caBundle.
+  # secret: you provide and renew the certificate. See tls.secret.
   source: self
-  # For self and cert-manager.
+  # How long the certificate and its CA are valid. Used when `source` is self or cert-manager.
   validity: 2160h
   caValidity: 87600h
   certManager:
-    # An issuer of yours (name, kind, group) that fills ca.crt. Empty: a private CA in this namespace.
+    # Your own issuer (name, kind, group), which must write ca.crt into the certificate's Secret. If empty, the chart
+    # creates a private CA in this namespace.
     issuerRef: {}
   secret:
-    # A kubernetes.io/tls Secret for nodeclaim-guard-gate.<namespace>.svc.
+    # The name of a kubernetes.io/tls Secret with a certificate for nodeclaim-guard-gate.<namespace>.svc.
     name: ""
-    # Its CA as PEM. Leave empty if an injector sets caBundle through gate.webhookAnnotations.
+    # The certificate's CA, in PEM format. Leave empty if a CA injector sets caBundle (see gate.webhookAnnotations).
     caBundle: ""
 
-# For calls to Azure.
+# An HTTP proxy for calls to Azure.
 proxy:
   url: ""
-  # Hosts to reach directly, besides the API server.
+  # Hosts to reach without the proxy. The API server is always reached without the proxy.
   noProxy: []
-# PEM certificates to trust besides the image's, such as an inspecting proxy's.
+# CA certificates (PEM) to trust in addition to the image's own, such as the CA of a proxy that inspects TLS.
 extraCA: ""
 
 log:
@@ -119,17 +133,18 @@ log:
   # A RUST_LOG filter, such as debug.
   level: ""
 
-# For the pods of both gate and reaper.
+# These settings apply to the pods of both the gate and the reaper.
 pods:
   labels: {}
   annotations: {}
-  # They must find room while Karpenter cannot add any.
+  # The pods need a high priority, so that they are scheduled even when Karpenter cannot add nodes.
   priorityClassName: system-cluster-critical
   nodeSelector:
     kubernetes.io/os: linux
   tolerations:
     - {key: CriticalAddonsOnly, operator: Exists}
-  # Keep off the nodes whose removal we judge, where there are others.
+  # Prefer nodes that Karpenter does not manage, because the gate and the reaper take part in removing Karpenter's
+  # nodes.
   affinity:
     nodeAffinity:
       preferredDuringSchedulingIgnoredDuringExecution:
@@ -140,11 +155,12 @@ pods:
 
 networkPolicy:
   enabled: false
-  # NetworkPolicy peers that may call the webhook. Empty: any, as the API server's address differs between clusters.
+  # NetworkPolicy peers that may call the gate. If empty, any peer may call: the API server's address differs between
+  # clusters, so the chart cannot have a narrower default.
   webhookFrom: []
-  # Peers that may read /metrics. Empty: any.
+  # NetworkPolicy peers that may read /metrics. If empty, any peer may read it.
   metricsFrom: []
-  # DNS, Azure and the API server. Add a rule for a proxy or for managed identity.
+  # The default rule allows DNS, Azure and the API server. Add a rule if you use a proxy or a managed identity.
   egress:
     - ports:
         - {port: 53, protocol: UDP}
@@ -153,20 +169,20 @@ networkPolicy:
         - {port: 6443, protocol: TCP}
 
 monitoring:
-  # Added to the monitors and the rule, for your Prometheus to select them.
+  # Extra labels for the PodMonitors and the PrometheusRule, so that your Prometheus selects them.
   labels: {}
   podMonitor:
-    # For the Prometheus operator.
+    # Creates a PodMonitor for the Prometheus operator.
     enabled: false
-    # For Azure Managed Prometheus.
+    # Creates a PodMonitor for Azure Managed Prometheus.
     azure: false
     interval: 30s
-  # A PrometheusRule with files/alerts.yaml.
+  # Creates a PrometheusRule from files/alerts.yaml.
   alerts:
     enabled: false
-    # Where your people can read docs/runbook.md.
+    # The URL of your copy of docs/runbook.md. Each alert links to a section of that page.
     runbookUrl: docs/runbook.md
-  # A ConfigMap with files/dashboard.json, for Grafana's sidecar.
+  # Creates a ConfigMap from files/dashboard.json, for Grafana's dashboard sidecar to load.
   dashboard:
     enabled: false
     labels:

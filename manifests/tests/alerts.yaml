@@ -1,12 +1,12 @@
 # promtool test rules manifests/tests/alerts.yaml
 #
-# Each test asserts on everything that fires, so an alert that fires when it should not fails too. Pods `a` and `b`
-# are replicas, and time starts at 0.
+# Each test lists every alert that fires, so an unexpected alert also fails the test. Pods `a` and `b` are replicas, and
+# time starts at 0.
 rule_files: [../chart/files/alerts.yaml]
 evaluation_interval: 1m
 
 tests:
-  - name: a healthy installation is quiet, also after passing trouble
+  - name: a healthy installation fires no alert, even after brief failures
     interval: 1m
     input_series:
       - &certificate {series: 'nodeclaim_guard_certificate_expiry_timestamp_seconds{pod="a"}', values: 7776000+0x300}
@@ -23,7 +23,7 @@ tests:
     promql_expr_test:
       - {expr: 'count_over_time(ALERTS{alertstate="firing"}[90m])', eval_time: 90m, exp_samples: []}
 
-  - name: an hour of verdicts for a new VM, a spent share of the rate limit or another provisioner fires nothing
+  - name: verdicts for a new VM, a used-up share of the rate limit or another provisioner fire no alert
     interval: 1m
     input_series:
       - *certificate
@@ -36,7 +36,7 @@ tests:
       # No alert is pending either.
       - {expr: 'count_over_time(ALERTS[60m])', eval_time: 60m, exp_samples: []}
 
-  - name: absent figures are noticed
+  - name: missing metrics fire alerts
     interval: 1m
     input_series: []
     promql_expr_test:
@@ -46,7 +46,7 @@ tests:
           - {labels: '{alertname="NodeClaimGuardGateDown"}', value: 1}
           - {labels: '{alertname="NodeClaimGuardReaperFiguresAbsent"}', value: 1}
 
-  - name: a certificate runs out, and the reaper stops
+  - name: a certificate expires, and the reaper stops
     interval: 1m
     input_series:
       - {series: 'nodeclaim_guard_certificate_expiry_timestamp_seconds{pod="a"}', values: 1800+0x60}
@@ -65,7 +65,7 @@ tests:
           - {labels: '{alertname="NodeClaimGuardGateDown"}', value: 1}
           - {labels: '{alertname="NodeClaimGuardReaperNotSweeping"}', value: 1}
 
-  - name: trouble at both gate replicas is one alert each
+  - name: a problem on both gate replicas fires one alert, not two
     interval: 1m
     input_series:
       - *certificate
@@ -106,12 +106,12 @@ tests:
           - {labels: '{alertname="NodeClaimGuardAzureThrottled"}', value: 1}
           - {labels: '{alertname="NodeClaimGuardSweepsIncomplete"}', value: 1}
 
-  - name: a handover between pods counts nothing twice and restarts no clock
+  - name: moving the metrics Lease to another pod counts nothing twice and restarts no alert's timer
     interval: 1m
     input_series:
       - *certificate
       - *sweeps
-      # Two creates time out while `b` serves. Taken pod by pod, `a` would count them again when it returns.
+      # Two creates time out while `b` serves the metrics. A per-pod query would count both again when `a` takes over.
       - {series: 'nodeclaim_guard_reaper_creates_timed_out_total{pod="a"}', values: 5+0x65 stale _x8 7+0x20}
       - {series: 'nodeclaim_guard_reaper_creates_timed_out_total{pod="b"}', values: _x65 5 5 6 7+0x7 stale}
       - {series: 'nodeclaim_guard_reaper_findings{pod="a",rule="scale-up-frozen"}', values: 0+0x68 1+0x5 stale}
@@ -144,7 +144,7 @@ tests:
           - {labels: '{alertname="NodeClaimGuardActionsFailing",rule="orphan-nic"}', value: 1}
           - {labels: '{alertname="NodeClaimGuardCreatesTimingOut"}', value: 1}
 
-  - name: reported findings grow old
+  - name: findings that are only reported fire alerts once they are old enough
     interval: 1m
     input_series:
       - *certificate

@@ -1,7 +1,7 @@
-//! The admin port: `/healthz`, `/readyz` and `/metrics`, over plain HTTP and apart from the gate.
+//! The admin port. It serves `/healthz`, `/readyz` and `/metrics` over plain HTTP, separately from the webhook's port.
 
-pub mod figures;
 pub mod process;
+pub mod reaper_metrics;
 
 use std::{collections::VecDeque, convert::Infallible, sync::Arc, time::Duration};
 
@@ -16,11 +16,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::model::time::secs;
-
-/// Each connection carries one request. Past the bound the oldest goes, so that idle ones can't fail a probe.
+/// Each connection carries one request.
+/// At this limit the oldest is closed, so that idle connections cannot fail a probe.
 const MOST_CONNECTIONS: usize = 64;
-const CONNECTION_LASTS: Duration = secs(10);
+const CONNECTION_LASTS: Duration = Duration::from_secs(10);
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// `readiness` says why we are not ready, if we are not. It must not depend on Azure.

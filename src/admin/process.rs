@@ -1,4 +1,4 @@
-//! The figures of this process, and the means to serve figures that are kept elsewhere.
+//! The metrics of this process, and helpers that serve numbers which are stored elsewhere.
 
 use std::{fmt, sync::Arc};
 
@@ -43,7 +43,7 @@ impl Scrape<'_> {
             .encode_counter::<NoLabelSet, _, u64>(&value, None)
     }
 
-    /// Every series is there from the start: one that first appears at 1 shows no increase, and fires no alert.
+    /// Writes every series, even at 0. One that first appears at 1 shows no increase, and fires no alert.
     pub fn calls(&mut self, name: &str, help: &str, operations: &[Operation], calls: &CallCounts) -> fmt::Result {
         let series = operations.iter().flat_map(|operation| {
             Outcome::ALL.iter().map(move |outcome| {
@@ -79,7 +79,7 @@ pub fn registry(azure: Arc<dyn Azure>, operations: &'static [Operation]) -> Regi
     let mut registry = Registry::with_prefix("nodeclaim_guard");
     on_scrape(&mut registry, move |scrape| {
         scrape.gauges("build_info", "The running version.", [(vec![("version", env!("CARGO_PKG_VERSION"))], 1)])?;
-        scrape.calls("azure_requests", "Calls of this process to Azure.", operations, &azure.calls())
+        scrape.calls("azure_requests", "Calls that this process has made to Azure.", operations, &azure.calls())
     });
     registry
 }

@@ -1,11 +1,14 @@
-//! Rights, locks and deny assignments: what will refuse a call before one is tried.
+//! Reads rights, locks and deny assignments, to find out whether Azure will refuse a call without making it.
 
 use jiff::SignedDuration;
 use serde::Deserialize;
 use url::Url;
 
-use super::Arm;
-use crate::model::{calls::Operation, failure::Failure, id::Scope, text};
+use crate::{
+    azure::Arm,
+    model::{calls::Operation, command::Command, error::ApiError, id::Scope},
+    util::text,
+};
 
 /// What one role allows, or one deny assignment denies.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -24,7 +27,7 @@ impl Permission {
     }
 }
 
-/// `*` stands for anything.
+/// In `pattern`, `*` matches any text.
 fn matches(pattern: &str, action: &str) -> bool {
     let Some((head, tail)) = pattern.split_once('*') else { return pattern == action };
     let (middle, end) = tail.rsplit_once('*').unwrap_or(("", tail));
@@ -32,7 +35,7 @@ fn matches(pattern: &str, action: &str) -> bool {
     rest.and_then(|rest| middle.split('*').try_fold(rest, |rest, part| Some(rest.split_once(part)?.1))).is_some()
 }
 
-/// A management lock. Either level refuses deletes.
+/// A management lock. Both levels, `CanNotDelete` and `ReadOnly`, refuse deletes.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Lock {
     pub id: String,
@@ -43,15 +46,15 @@ impl Lock {
         text::excerpt(self.id.rsplit('/').next().unwrap_or_default())
     }
 
-    /// Whether it is on this resource or above it.
+    /// Whether the lock is on this resource, or on a scope that contains it.
     pub fn covers(&self, resource: &str) -> bool {
         let id = self.id.to_lowercase();
         let scope = id.split_once("/providers/microsoft.authorization/locks/").map(|(scope, _)| format!("{scope}/"));
         scope.is_some_and(|scope| format!("{resource}/").to_lowercase().starts_with(&scope))
     }
 
-    pub fn delete_command(&self) -> String {
-        format!("az lock delete --ids {}", text::quote(&self.id))
+    pub fn delete_command(&self) -> Command {
+        Command::az(&["lock", "delete", "--ids", &self.id]).destructive()
     }
 }
 
@@ -68,23 +71,29 @@ struct Wrapped {
 }
 
 impl Arm {
-    async fn authorization<T>(&self, scope: &Scope, url: Url, read: fn(&[u8]) -> Option<T>) -> Result<Vec<T>, Failure> {
+    async fn authorization<T>(
+        &self,
+        scope: &Scope,
+        url: Url,
+        read: fn(&[u8]) -> Option<T>,
+    ) -> Result<Vec<T>, ApiError> {
         self.list(Operation::ListAccess, scope, url, read).await.items
     }
 
-    /// Ours, on the group or on the resource at the path `below` it.
-    pub async fn permissions(&self, scope: &Scope, below: &str) -> Result<Vec<Permission>, Failure> {
+    /// Our permissions on the resource group, or on the resource whose path within that group is `below`.
+    pub async fn permissions(&self, scope: &Scope, below: &str) -> Result<Vec<Permission>, ApiError> {
         let path = format!("{scope}{below}/providers/Microsoft.Authorization/permissions");
         self.authorization(scope, self.url(&path, "2022-04-01"), |json| serde_json::from_slice(json).ok()).await
     }
 
-    pub async fn locks(&self, scope: &Scope) -> Result<Vec<Lock>, Failure> {
+    pub async fn locks(&self, scope: &Scope) -> Result<Vec<Lock>, ApiError> {
         let path = format!("{scope}/providers/Microsoft.Authorization/locks");
         self.authorization(scope, self.url(&path, "2020-05-01"), |json| serde_json::from_slice(json).ok()).await
     }
 
-    /// Those on the group or above it. Without the filter Azure adds those on single resources in the group.
-    pub async fn denials(&self, scope: &Scope) -> Result<Vec<Denial>, Failure> {
+    /// The deny assignments on the resource group or on a scope that contains it. Without the filter, Azure would add
+    /// those on single resources in the resource group.
+    pub async fn denials(&self, scope: &Scope) -> Result<Vec<Denial>, ApiError> {
         let path = format!("{scope}/providers/Microsoft.Authorization/denyAssignments");
         let mut url = self.url(&path, "2022-04-01");
         url.query_pairs_mut().append_pair("$filter", "atScope()");
@@ -96,7 +105,7 @@ impl Arm {
         self.transport.credentials.object_id()
     }
 
-    /// How far Azure's clock is ahead of ours, once it has answered.
+    /// How far Azure's clock is ahead of ours. `None` until Azure has answered a call.
     pub fn clock_ahead(&self) -> Option<SignedDuration> {
         *self.transport.clock_ahead.lock()
     }
@@ -123,7 +132,7 @@ mod tests {
     }
 
     #[test]
-    fn a_lock_covers_what_lies_below_it_and_not_a_longer_name() {
+    fn a_lock_covers_the_resources_in_its_scope_but_not_a_scope_with_a_longer_name() {
         let lock = Lock { id: "/subscriptions/s/resourceGroups/G/providers/Microsoft.Authorization/locks/keep".into() };
         assert!(
             lock.covers("/subscriptions/s/resourcegroups/g/providers/x")

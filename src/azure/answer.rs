@@ -1,4 +1,4 @@
-//! What one of ARM's answers means. Pure.
+//! Interprets ARM's responses. This module does no I/O.
 
 use std::time::Duration;
 
@@ -6,27 +6,29 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use crate::model::{
-    calls::{Operation, Outcome},
-    failure::{Cause, Failure},
-    presence::{Presence, Proof},
-    text,
-    time::secs,
+use crate::{
+    model::{
+        calls::{Operation, Outcome},
+        error::{ApiError, ErrorKind},
+        presence::{Presence, Proof},
+        reason::ReasonCode,
+    },
+    util::text,
 };
 
-const NIC_RESERVATION: Duration = secs(180);
+const NIC_RESERVATION: Duration = Duration::from_secs(180);
 
 pub struct Answer {
     pub operation: Operation,
     pub status: u16,
-    /// By Azure's clock.
+    /// When the request was sent, by Azure's clock.
     pub at: Timestamp,
     pub retry_after: Option<Duration>,
-    /// The status stands even if the body did not arrive.
-    pub body: Result<Bytes, Failure>,
+    /// `status` is valid even if the body did not arrive.
+    pub body: Result<Bytes, ApiError>,
 }
 
-/// ARM's error, with or without its wrapper.
+/// ARM's error. It may or may not be wrapped in an `error` field.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct ArmError {
@@ -51,10 +53,12 @@ impl Answer {
         self.arm_error().map_or_else(|| (String::new(), self.describe_body()), |error| error.parts())
     }
 
-    /// The api-versions that ARM lists, if it refused ours. Such a call had no effect, and says nothing of the resource.
+    /// The api-versions that ARM lists, if it refused ours. A refused call had no effect, and says nothing about the
+    /// resource.
     ///
-    /// 400 `NoRegisteredProviderFound` and 404 `InvalidResourceType` have this wording. `InvalidApiVersionParameter` has
-    /// another, and is left out: it lists the versions of ARM's own API, not those of the resource type.
+    /// ARM lists them in 400 `NoRegisteredProviderFound` and 404 `InvalidResourceType`. We ignore
+    /// `InvalidApiVersionParameter`, which is worded differently: it lists the versions of ARM's own API, not those of
+    /// the resource type.
     pub fn supported_versions(&self) -> Option<Vec<String>> {
         let message = matches!(self.status, 400 | 404).then(|| self.arm_error()?.message)??.to_lowercase();
         let (_, rest) = message.split_once("supported api-versions are")?;
@@ -67,7 +71,8 @@ impl Answer {
             Ok(body) if body.is_empty() => "the body is empty".to_owned(),
             Ok(body) => {
                 let start = text::excerpt(&String::from_utf8_lossy(body.get(..200).unwrap_or(body)));
-                let what = if start.starts_with('<') { "HTML, not JSON (a proxy's?)" } else { "not the JSON expected" };
+                let what =
+                    if start.starts_with('<') { "HTML, not JSON (from a proxy?)" } else { "not the JSON expected" };
                 format!("the body is {what}: {}", text::clip(&start, 80))
             }
             Err(failure) => failure.to_string(),
@@ -83,47 +88,53 @@ impl Answer {
             .then(|| Proof::from_answer(self.status, &self.error().0, self.at))?
     }
 
-    /// Why this is not the answer that we hoped for.
-    pub fn failure(&self) -> Failure {
+    /// Turns an unsuccessful response into an error.
+    pub fn failure(&self) -> ApiError {
         let (code, message) = self.error();
         let lower = code.to_lowercase();
         let cause = match (self.status, lower.as_str()) {
-            (_, "scopelocked") => Cause::Locked,
-            (403, _) | (_, "denyassignmentauthorizationfailed" | "requestdisallowedbypolicy") => Cause::Denied,
-            // Network says 429 when another operation holds the resource.
-            (429, code) if code.starts_with("retryableerror") => Cause::Conflict,
-            (429, _) => Cause::Throttled,
-            (400, "nicreservedforanothervm") => Cause::Reserved(reservation(&message)),
-            (400, "nicinuse") | (409, _) => Cause::Conflict,
-            (404, _) if self.supported_versions().is_none() => Cause::Missing,
-            _ => Cause::Other,
+            (_, "scopelocked") => ErrorKind::Locked,
+            (403, _) | (_, "denyassignmentauthorizationfailed" | "requestdisallowedbypolicy") => ErrorKind::Denied,
+            // Microsoft.Network also answers 429 when another operation on the resource is in progress.
+            (429, code) if code.starts_with("retryableerror") => ErrorKind::Conflict,
+            (429, _) => ErrorKind::Throttled,
+            (400, "nicreservedforanothervm") => ErrorKind::Reserved(reservation(&message)),
+            (400, "nicinuse") | (409, _) => ErrorKind::Conflict,
+            (404, _) if self.supported_versions().is_none() => ErrorKind::NotFound,
+            _ => ErrorKind::Other,
         };
         let note = match cause {
-            Cause::Throttled => " (throttled)".to_owned(),
+            ErrorKind::Throttled => " (throttled)".to_owned(),
             _ if lower == "authorizationfailed" => format!(" for {}", self.operation.role_action()),
             _ => String::new(),
         };
-        Failure::new(cause, format!("{}{note}", format!("Azure answered {} {code}", self.status).trim_end()), message)
+        let headline = format!("{}{note}", format!("Azure answered {} {code}", self.status).trim_end());
+        let azure_code = Some(code.into_boxed_str()).filter(|code| !code.is_empty());
+        let error = ApiError { azure_code, ..ApiError::new(cause, headline, message) };
+        // A 404 without a code of Azure's comes from a proxy, and does not say that anything is missing.
+        let is_from_proxy = error.code == ReasonCode::NotFound && error.azure_code.is_none();
+        if is_from_proxy { ApiError { code: ReasonCode::UnreadableResponse, ..error } } else { error }
     }
 
     pub fn outcome(&self) -> Outcome {
         if self.is_success() {
             return Outcome::Ok;
         }
-        match self.failure().cause {
-            Cause::Missing if self.proof().is_some() => Outcome::NotFound,
-            Cause::Throttled => Outcome::Throttled,
-            Cause::Denied | Cause::Locked => Outcome::Denied,
+        match self.failure().kind {
+            ErrorKind::NotFound if self.proof().is_some() => Outcome::NotFound,
+            ErrorKind::Throttled => Outcome::Throttled,
+            ErrorKind::Denied | ErrorKind::Locked => Outcome::Denied,
             _ => Outcome::Failed,
         }
     }
 
-    /// The body of a 200, as `read` understands it.
-    pub fn read<'a, T>(&'a self, read: impl FnOnce(&'a [u8]) -> Option<T>) -> Result<T, Failure> {
+    /// Parses the body of a 200 with `read`. Any other status is an error.
+    pub fn read<'a, T>(&'a self, read: impl FnOnce(&'a [u8]) -> Option<T>) -> Result<T, ApiError> {
         if self.status != 200 {
             return Err(self.failure());
         }
-        let unreadable = || Failure::new(Cause::Other, "Azure's answer cannot be read", self.describe_body());
+        let unreadable =
+            || ApiError::other(ReasonCode::UnreadableResponse, "Azure's answer cannot be read", self.describe_body());
         self.body.as_ref().ok().and_then(|body| read(body)).ok_or_else(unreadable)
     }
 
@@ -143,10 +154,10 @@ impl ArmError {
     }
 }
 
-/// No field shows how long a NIC is reserved, but the refusal says "for 180 seconds".
+/// No field shows how long a NIC is reserved, but the error message says, for example, "for 180 seconds".
 fn reservation(message: &str) -> Duration {
     let stated = message.split_once(" seconds").and_then(|(start, _)| start.rsplit(' ').next()?.parse().ok());
-    stated.filter(|seconds| (1..=3600).contains(seconds)).map_or(NIC_RESERVATION, secs)
+    stated.filter(|seconds| (1..=3600).contains(seconds)).map_or(NIC_RESERVATION, Duration::from_secs)
 }
 
 #[cfg(test)]
@@ -170,22 +181,27 @@ pub mod tests {
     #[test]
     fn each_refusal_has_its_cause() {
         for (status, code, message, cause) in [
-            (403, "AuthorizationFailed", "", Cause::Denied),
-            (409, "DenyAssignmentAuthorizationFailed", "", Cause::Denied),
-            (409, "ScopeLocked", "", Cause::Locked),
-            (429, "OperationNotAllowed", "", Cause::Throttled),
-            (429, "RetryableErrorDueToAnotherOperation", "", Cause::Conflict),
-            (400, "NicReservedForAnotherVm", "is reserved for 20 seconds.", Cause::Reserved(secs(20))),
-            (400, "NicReservedForAnotherVm", "is reserved", Cause::Reserved(secs(180))),
-            (400, "NicInUse", "", Cause::Conflict),
-            (500, "InternalServerError", "", Cause::Other),
+            (403, "AuthorizationFailed", "", ErrorKind::Denied),
+            (409, "DenyAssignmentAuthorizationFailed", "", ErrorKind::Denied),
+            (409, "ScopeLocked", "", ErrorKind::Locked),
+            (429, "OperationNotAllowed", "", ErrorKind::Throttled),
+            (429, "RetryableErrorDueToAnotherOperation", "", ErrorKind::Conflict),
+            (
+                400,
+                "NicReservedForAnotherVm",
+                "is reserved for 20 seconds.",
+                ErrorKind::Reserved(Duration::from_secs(20)),
+            ),
+            (400, "NicReservedForAnotherVm", "is reserved", ErrorKind::Reserved(Duration::from_secs(180))),
+            (400, "NicInUse", "", ErrorKind::Conflict),
+            (500, "InternalServerError", "", ErrorKind::Other),
         ] {
-            assert_eq!(refusal(status, code, message).failure().cause, cause, "{code}");
+            assert_eq!(refusal(status, code, message).failure().kind, cause, "{code}");
         }
     }
 
     #[test]
-    fn a_404_from_a_proxy_or_about_the_group_is_not_gone() {
+    fn a_404_from_a_proxy_or_about_the_resource_group_is_not_gone() {
         for answer in [answer(404, "<html>NotFound</html>"), answer(404, ""), refusal(404, "ResourceGroupNotFound", "")]
         {
             assert!(matches!(answer.presence(|_| Some(())), Presence::Unknown(_)));
@@ -202,7 +218,7 @@ pub mod tests {
             let answer = refusal(status, code, &message);
             assert_eq!(answer.supported_versions().unwrap()[100..], ["2027-01-01", "2027-01-02-preview"]);
             assert!(answer.proof().is_none() && !answer.failure_code_is(404, "NotFound"), "{code}");
-            assert_eq!(answer.failure().cause, Cause::Other);
+            assert_eq!(answer.failure().kind, ErrorKind::Other);
         }
         let of_arm_itself =
             "The api-version 'x' is invalid. The supported versions are '2025-04-01,2024-10-01-preview'.";

@@ -1,4 +1,4 @@
-//! [`Azure`], over HTTPS.
+//! Implements [`Azure`] over HTTPS.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -8,36 +8,40 @@ use jiff::Timestamp;
 use serde_json::json;
 use url::Url;
 
-use super::{
-    Allowance, Azure, Cloud, ConfigError, Identity,
-    answer::Answer,
-    sdk::{self, Verb},
-    transport::{Call, Transport},
-    versions, wire,
-};
-use crate::model::{
-    azure::{Disk, Listing, Machine, Nic, Vm},
-    calls::{CallCounts, Operation, Spent},
-    failure::{Cause, Failure},
-    id::{MachineId, MachinePool, Name, ResourceId, ResourceType, Scope},
-    ownership::{Owned, Target},
-    presence::Presence,
+use crate::{
+    azure::{
+        Azure, Cloud, ConfigError, Identity, RateShare,
+        answer::Answer,
+        sdk::{self, Verb},
+        transport::{Call, Transport},
+        versions, wire,
+    },
+    model::{
+        azure::{Disk, Listing, Machine, Nic, Vm},
+        calls::{CallCounts, Operation, RateUsage},
+        error::ApiError,
+        id::{MachineId, MachinePool, Name, ResourceId, ResourceType, Scope},
+        ownership::{Owned, Target},
+        presence::Presence,
+        reason::ReasonCode,
+    },
 };
 
 /// Twenty times what the largest AKS cluster needs.
 const MOST_PAGES: u32 = 2_000;
 const MOST_ITEMS: usize = 500_000;
-/// AKS allows a burst of only 60 calls, so a long list of Machines goes slowly past our fifth of them.
+/// AKS allows a burst of only 60 calls, and our share is a fifth. After that many pages of Machines, we pause before
+/// each page.
 const MACHINE_PAGES_AT_ONCE: u32 = 12;
 const MACHINE_PAGE_PAUSE: Duration = Duration::from_millis(750);
 
 pub struct Config {
     pub cloud: Cloud,
     pub identity: Identity,
-    pub allowance: Allowance,
-    /// For one call.
+    pub rate_share: RateShare,
+    /// The timeout of one call.
     pub timeout: Duration,
-    /// For reads of Machines, until ARM refuses it.
+    /// The api-version for reads of Machines. If ARM refuses it, we choose another.
     pub machines_api_version: String,
 }
 
@@ -82,7 +86,7 @@ impl Arm {
     ) -> Listing<T> {
         let call = call(operation, scope);
         let (mut pages, mut unreadable) = (0, Vec::new());
-        let endless = |why| Failure::new(Cause::Other, "Azure's list does not end", why);
+        let endless = |why| ApiError::other(ReasonCode::UnreadableResponse, "Azure's list does not end", why);
         let paging = async {
             let (mut items, mut seen, mut next) = (Vec::new(), HashSet::new(), Some(first));
             while let Some(url) = next {
@@ -90,13 +94,13 @@ impl Arm {
                     return Err(endless("its nextLink loops"));
                 }
                 if pages >= MOST_PAGES || items.len() + unreadable.len() > MOST_ITEMS {
-                    return Err(endless("its nextLink leads on and on"));
+                    return Err(endless("its nextLink leads to too many pages or items"));
                 }
                 if operation == Operation::ListMachines && pages >= MACHINE_PAGES_AT_ONCE {
                     tokio::time::sleep(MACHINE_PAGE_PAUSE).await;
                 }
                 let answer = self.transport.send(&call, Method::GET, url, None).await?;
-                // A pool that does not exist has no Machines.
+                // An agent pool that does not exist has no Machines.
                 if operation == Operation::ListMachines && pages == 0 && answer.failure_code_is(404, "NotFound") {
                     break;
                 }
@@ -109,7 +113,9 @@ impl Arm {
                     }
                 }
                 let link = page.next_link.filter(|link| !link.is_empty()).map(|link| Url::parse(&link)).transpose();
-                next = link.map_err(|why| Failure::new(Cause::Other, "Azure's nextLink is no URL", why.to_string()))?;
+                next = link.map_err(|why| {
+                    ApiError::other(ReasonCode::UnreadableResponse, "Azure's nextLink is no URL", why.to_string())
+                })?;
             }
             Ok(items)
         };
@@ -117,9 +123,9 @@ impl Arm {
         Listing { items, unreadable, pages }
     }
 
-    async fn delete_machine(&self, id: &MachineId) -> Result<Answer, Failure> {
+    async fn delete_machine(&self, id: &MachineId) -> Result<Answer, ApiError> {
         let url = self.url(&format!("{}/deleteMachines", id.pool), versions::DELETE_MACHINES);
-        // One unknown name fails the whole call, so each Machine gets its own.
+        // One unknown name fails the whole call, so we make one call for each Machine.
         let body = json!({"machineNames": [id.name.as_str()]});
         self.transport.send(&call(Operation::DeleteMachine, &id.pool.scope), Method::POST, url, Some(body)).await
     }
@@ -129,7 +135,7 @@ fn call(operation: Operation, scope: &Scope) -> Call {
     Call { operation, subscription: scope.subscription.clone(), vm: None }
 }
 
-fn presence<T>(answer: Result<Answer, Failure>, read: fn(&[u8]) -> Option<T>) -> Presence<T> {
+fn presence<T>(answer: Result<Answer, ApiError>, read: fn(&[u8]) -> Option<T>) -> Presence<T> {
     answer.map_or_else(Presence::Unknown, |answer| answer.presence(read))
 }
 
@@ -170,13 +176,13 @@ impl Azure for Arm {
         self.list(Operation::ListMachines, &pool.scope, url, wire::machine).await
     }
 
-    async fn delete(&self, resource: &Owned) -> Result<(), Failure> {
+    async fn delete(&self, resource: &Owned) -> Result<(), ApiError> {
         let answer = match resource.target() {
             Target::Vm { id, force } => sdk::call(&self.transport, id, Verb::Delete { force: *force }).await?,
             Target::Nic(id) | Target::Disk(id) => sdk::call(&self.transport, id, Verb::Delete { force: false }).await?,
             Target::Machine(id) => {
                 let answer = self.delete_machine(id).await?;
-                // What AKS says of a name that it doesn't know, as when Karpenter was quicker.
+                // AKS gives this error for a Machine that does not exist, as when Karpenter deleted it first.
                 if answer.failure_code_is(400, "InvalidParameter")
                     && matches!(self.machine(id).await, Presence::Gone(_))
                 {
@@ -188,16 +194,16 @@ impl Azure for Arm {
         if answer.is_success() || answer.proof().is_some() { Ok(()) } else { Err(answer.failure()) }
     }
 
-    fn may(&self, operation: Operation, vm: Option<&Name>) -> Result<(), Failure> {
-        self.transport.budget.lock().affords(operation, vm, Timestamp::now())
+    fn may(&self, operation: Operation, vm: Option<&Name>) -> Result<(), ApiError> {
+        self.transport.limiter.lock().check_without_waiting(operation, vm, Timestamp::now())
     }
 
-    fn spent(&self) -> Spent {
-        self.transport.budget.lock().spent(Timestamp::now())
+    fn rate_usage(&self) -> RateUsage {
+        self.transport.limiter.lock().rate_usage(Timestamp::now())
     }
 
-    fn resume(&self, spent: &Spent) {
-        self.transport.budget.lock().resume(spent, Timestamp::now());
+    fn resume(&self, spent: &RateUsage) {
+        self.transport.limiter.lock().resume(spent, Timestamp::now());
     }
 
     fn calls(&self) -> CallCounts {

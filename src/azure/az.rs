@@ -4,13 +4,14 @@ use std::{
     ffi::OsStr,
     io,
     process::{Output, Stdio},
+    time::Duration,
 };
 
 use async_trait::async_trait;
 use azure_identity::Executor;
 use tokio::process::Command;
 
-use crate::model::{text, time::secs};
+use crate::util::text;
 
 /// What `az cloud show` prints, or why it failed.
 pub async fn cloud_show() -> Result<String, String> {
@@ -18,7 +19,7 @@ pub async fn cloud_show() -> Result<String, String> {
     let (program, args) = if cfg!(windows) { ("cmd", &["/C", "az"][..]) } else { ("az", &[][..]) };
     let mut az = command(program.as_ref());
     az.args(args).args(["cloud", "show", "-o", "json"]);
-    match tokio::time::timeout(secs(15), az.output()).await {
+    match tokio::time::timeout(Duration::from_secs(15), az.output()).await {
         Err(_) => Err("it did not answer in time".to_owned()),
         Ok(Err(error)) if error.kind() == io::ErrorKind::NotFound => Err(format!("{program} is not on PATH")),
         Ok(Err(error)) => Err(error.to_string()),

@@ -6,15 +6,17 @@ use encoding_rs::UTF_8;
 use serde_json::Value;
 use url::Url;
 
-use super::{ConfigError, az};
-use crate::model::words;
+use crate::{
+    azure::{ConfigError, az},
+    util::macros::words,
+};
 
 words! {
     CloudName { Public = "AzurePublicCloud", UsGovernment = "AzureUSGovernmentCloud", China = "AzureChinaCloud" }
 }
 
 impl CloudName {
-    /// Takes Karpenter's names and the Azure CLI's.
+    /// Accepts the cloud names of Karpenter and of the Azure CLI.
     pub fn parse(input: &str) -> Result<Self, String> {
         match input.trim().to_lowercase().as_str() {
             "azurecloud" | "azurepublic" => Ok(Self::Public),
@@ -103,7 +105,7 @@ impl Cloud {
         Self::new(endpoint("resourceManager")?, endpoint("activeDirectory")?, endpoint("activeDirectoryResourceId")?)
     }
 
-    /// The audience keeps its final slash, so the usual scope has two.
+    /// The audience keeps its final slash, so the usual scope has two slashes before `.default`.
     pub fn token_scope(&self) -> String {
         format!("{}/.default", self.audience)
     }

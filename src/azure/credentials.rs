@@ -1,4 +1,4 @@
-//! Tokens for ARM: one at a time, shared by all calls, and never logged.
+//! Gets tokens for ARM. All calls share one token, and it is never logged.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -18,17 +18,16 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::{sync::OwnedMutexGuard, time::Instant};
 
-use super::{Cloud, ConfigError, az};
-use crate::model::{
-    failure::{Cause, Failure},
-    text,
-    time::{mins, secs},
+use crate::{
+    azure::{Cloud, ConfigError, az},
+    model::{error::ApiError, reason::ReasonCode},
+    util::text,
 };
 
 /// The Azure CLI can take this long to start on a slow laptop.
-const SIGN_IN_TIMEOUT: Duration = secs(20);
-/// A failed sign-in, or a token that ARM rejects, is not asked for again sooner.
-const RETRY_AFTER: Duration = secs(5);
+const SIGN_IN_TIMEOUT: Duration = Duration::from_secs(20);
+/// The shortest time before we sign in again, after a sign-in fails or ARM rejects a new token.
+const RETRY_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub enum Identity {
@@ -53,7 +52,8 @@ pub enum Identity {
 }
 
 impl Identity {
-    /// Chooses by the variables that are set. Managed identity is never a fallback: probing for it hangs off Azure.
+    /// Chooses the identity by the environment variables that are set. Managed identity is never a fallback, because
+    /// the probe for it hangs outside Azure.
     pub fn choose(managed: bool, variable: impl Fn(&str) -> Option<String>) -> Result<Self, ConfigError> {
         let required = |name: &str, with: &str| {
             variable(name).ok_or_else(|| ConfigError(format!("{with} is set, so {name} must be set too")))
@@ -85,17 +85,17 @@ impl Identity {
 }
 
 #[derive(Clone)]
-struct Held {
-    token: Result<HeaderValue, Failure>,
-    /// When to sign in again, which is before the token ends.
+struct CachedToken {
+    token: Result<HeaderValue, ApiError>,
+    /// When to sign in again. This is before the token expires.
     renew_at: Instant,
     usable_until: Instant,
-    /// It replaced a rejected token, and stands at least until this even if it is rejected too.
+    /// If this token replaced a rejected one, we keep it until this time, even if ARM rejects it too.
     not_before: Instant,
 }
 
-impl Held {
-    fn is_refuted_by(&self, rejected: Option<&HeaderValue>) -> bool {
+impl CachedToken {
+    fn was_rejected(&self, rejected: Option<&HeaderValue>) -> bool {
         rejected.is_some() && self.token.as_ref().ok() == rejected && Instant::now() >= self.not_before
     }
 }
@@ -104,14 +104,14 @@ pub struct Credentials {
     identity: Identity,
     cloud: Cloud,
     http: reqwest::Client,
-    held: Mutex<Option<Held>>,
-    /// Held for as long as a sign-in takes.
-    turn: Arc<tokio::sync::Mutex<()>>,
+    cached: Mutex<Option<CachedToken>>,
+    /// This lock is held during a sign-in, so that only one runs at a time.
+    sign_in_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Credentials {
     pub fn new(identity: Identity, cloud: Cloud, http: reqwest::Client) -> Arc<Self> {
-        Arc::new(Self { identity, cloud, http, held: Mutex::default(), turn: Arc::default() })
+        Arc::new(Self { identity, cloud, http, cached: Mutex::default(), sign_in_lock: Arc::default() })
     }
 
     /// The `Authorization` header. `rejected` is one that ARM has just answered with 401.
@@ -119,56 +119,57 @@ impl Credentials {
         self: &Arc<Self>,
         subscription: &str,
         rejected: Option<&HeaderValue>,
-    ) -> Result<HeaderValue, Failure> {
-        let current = || self.held.lock().clone().filter(|held| !held.is_refuted_by(rejected));
-        let sign_in = |turn: OwnedMutexGuard<()>| {
+    ) -> Result<HeaderValue, ApiError> {
+        let current = || self.cached.lock().clone().filter(|cached| !cached.was_rejected(rejected));
+        let sign_in = |sign_in_lock: OwnedMutexGuard<()>| {
             let (this, subscription, is_rejected) = (self.clone(), subscription.to_owned(), rejected.is_some());
-            // In a task of its own, so that a caller who runs out of time leaves the token for the next one.
+            // The sign-in runs in its own task, so that it still gets a token for the next caller if this caller times
+            // out.
             tokio::spawn(async move {
                 let token = this.renew(&subscription, is_rejected).await;
-                drop(turn);
+                drop(sign_in_lock);
                 token
             })
         };
         let now = Instant::now();
         match current() {
-            Some(held) if now < held.renew_at => return held.token,
-            // Nobody waits for Entra while the old token still works.
-            Some(held) if now < held.usable_until => {
-                drop(self.turn.clone().try_lock_owned().map(sign_in));
-                return held.token;
+            Some(cached) if now < cached.renew_at => return cached.token,
+            // While the old token is still valid, callers use it and do not wait for Microsoft Entra ID.
+            Some(cached) if now < cached.usable_until => {
+                drop(self.sign_in_lock.clone().try_lock_owned().map(sign_in));
+                return cached.token;
             }
             _ => {}
         }
-        let turn = self.turn.clone().lock_owned().await;
-        match current().filter(|held| Instant::now() < held.renew_at) {
-            Some(held) => held.token,
-            None => {
-                sign_in(turn).await.unwrap_or_else(|_| Err(self.failure("the answer to the sign-in made no sense")))
-            }
+        let sign_in_lock = self.sign_in_lock.clone().lock_owned().await;
+        match current().filter(|cached| Instant::now() < cached.renew_at) {
+            Some(cached) => cached.token,
+            None => sign_in(sign_in_lock)
+                .await
+                .unwrap_or_else(|_| Err(self.failure("the response to the sign-in could not be processed"))),
         }
     }
 
-    /// The `oid` in the current token, if that is a JWT. It is only shown, and nothing is decided by it.
+    /// The `oid` in the current token, if the token is a JWT. We only display it, and no decision depends on it.
     pub fn object_id(&self) -> Option<String> {
-        let token = self.held.lock().as_ref()?.token.clone().ok()?;
+        let token = self.cached.lock().as_ref()?.token.clone().ok()?;
         let payload = BASE64_URL_SAFE_NO_PAD.decode(token.to_str().ok()?.split('.').nth(1)?).ok()?;
         Some(serde_json::from_slice::<serde_json::Value>(&payload).ok()?.get("oid")?.as_str()?.to_owned())
     }
 
-    async fn renew(&self, subscription: &str, is_rejected: bool) -> Result<HeaderValue, Failure> {
+    async fn renew(&self, subscription: &str, is_rejected: bool) -> Result<HeaderValue, ApiError> {
         let not_before = Instant::now() + if is_rejected { RETRY_AFTER } else { Duration::ZERO };
         let answer = self.sign_in(subscription).await;
-        let (now, mut held) = (Instant::now(), self.held.lock());
-        let (token, renew_in, usable_until) = match (answer, held.take()) {
-            (Ok((token, life)), _) => (Ok(token), life - mins(5).min(life / 2), now + life),
+        let (now, mut cached) = (Instant::now(), self.cached.lock());
+        let (token, renew_in, usable_until) = match (answer, cached.take()) {
+            (Ok((token, life)), _) => (Ok(token), life - Duration::from_mins(5).min(life / 2), now + life),
             (Err(_), Some(old)) if now < old.usable_until => (old.token, RETRY_AFTER, old.usable_until),
             (Err(failure), _) => (Err(failure), RETRY_AFTER, now),
         };
-        held.insert(Held { token, renew_at: now + renew_in, usable_until, not_before }).token.clone()
+        cached.insert(CachedToken { token, renew_at: now + renew_in, usable_until, not_before }).token.clone()
     }
 
-    async fn sign_in(&self, subscription: &str) -> Result<(HeaderValue, Duration), Failure> {
+    async fn sign_in(&self, subscription: &str) -> Result<(HeaderValue, Duration), ApiError> {
         let scope = self.cloud.token_scope();
         let asking = async { self.credential(subscription)?.get_token(&[&scope], None).await };
         let AccessToken { token, expires_on } = tokio::time::timeout(SIGN_IN_TIMEOUT, asking)
@@ -179,10 +180,11 @@ impl Credentials {
             .map_err(|_| self.failure("the token is not one line of text"))?;
         header.set_sensitive(true);
         let life = Duration::try_from(expires_on - time::OffsetDateTime::now_utc()).unwrap_or_default();
-        Ok((header, life.clamp(RETRY_AFTER, mins(24 * 60))))
+        Ok((header, life.clamp(RETRY_AFTER, Duration::from_mins(24 * 60))))
     }
 
-    /// A new one for each sign-in: it then reads a rotated token file, and has no rejected token in its cache.
+    /// Each sign-in gets a new credential. A new credential reads the rotated token file, and has no rejected token in
+    /// its cache.
     fn credential(&self, subscription: &str) -> azure_core::Result<Arc<dyn TokenCredential>> {
         let mut cloud = CustomConfiguration::default();
         cloud.authority_host = self.cloud.authority.to_string();
@@ -223,9 +225,9 @@ impl Credentials {
         })
     }
 
-    fn failure(&self, why: &str) -> Failure {
+    fn failure(&self, why: &str) -> ApiError {
         let why = why.split(" To troubleshoot, visit").next().unwrap_or(why);
-        Failure::new(Cause::Other, format!("cannot sign in to Azure with {}", self.identity.name()), why)
+        ApiError::other(ReasonCode::SignInFailed, format!("cannot sign in to Azure with {}", self.identity.name()), why)
     }
 }
 
@@ -248,7 +250,7 @@ mod tests {
     }
 
     #[test]
-    fn half_an_identity_is_an_error_and_no_fallback() {
+    fn an_incomplete_identity_is_an_error_and_does_not_fall_back_to_another() {
         let error = chosen(false, &["AZURE_FEDERATED_TOKEN_FILE", "AZURE_TENANT_ID"]).unwrap_err();
         assert_eq!(error, "AZURE_FEDERATED_TOKEN_FILE is set, so AZURE_CLIENT_ID must be set too");
     }

@@ -4,9 +4,9 @@ pub mod access;
 mod answer;
 mod arm;
 mod az;
-pub mod budget;
 mod cloud;
 mod credentials;
+pub mod rate_limiter;
 mod sdk;
 mod transport;
 mod versions;
@@ -14,20 +14,21 @@ mod wire;
 
 pub use arm::{Arm, Config};
 use async_trait::async_trait;
-pub use budget::{Allowance, Role};
 pub use cloud::{Cloud, CloudName, parse_endpoint};
 pub use credentials::Identity;
+pub use rate_limiter::{RateShare, Role};
 
 use crate::model::{
     azure::{Disk, Listing, Machine, Nic, Vm},
-    calls::{CallCounts, Operation, Spent},
-    failure::Failure,
+    calls::{CallCounts, Operation, RateUsage},
+    error::ApiError,
     id::{MachineId, MachinePool, Name, Scope},
     ownership::Owned,
     presence::Presence,
 };
 
-/// All that gate and reaper ask of Azure. Every call has a deadline and none waits for a long-running operation.
+/// Every call that the gate and the reaper make to Azure. Each has a deadline, and none waits for a long-running
+/// operation.
 #[async_trait]
 pub trait Azure: Send + Sync {
     async fn vm(&self, scope: &Scope, name: &Name) -> Presence<Vm>;
@@ -40,19 +41,21 @@ pub trait Azure: Send + Sync {
     async fn disks(&self, scope: &Scope) -> Listing<Disk>;
     async fn machines(&self, pool: &MachinePool) -> Listing<Machine>;
 
-    /// Succeeds when Azure has accepted the delete or has no such resource. Neither shows that it is gone.
-    async fn delete(&self, resource: &Owned) -> Result<(), Failure>;
+    /// Succeeds if Azure has accepted the delete or has no such resource. Neither result proves that the resource is
+    /// gone.
+    async fn delete(&self, resource: &Owned) -> Result<(), ApiError>;
 
-    /// Whether the rate budget would let this call go now, for this VM if it reads one, so that no last look is wasted on one that can't.
-    fn may(&self, operation: Operation, vm: Option<&Name>) -> Result<(), Failure>;
-    fn spent(&self) -> Spent;
-    /// Takes over what an earlier process spent.
-    fn resume(&self, spent: &Spent);
-    /// Every call of this process.
+    /// Whether our rate limit would allow this call now. `vm` is the VM that the call reads, if any. The reaper asks
+    /// first, so that it does not spend reads on confirming a delete that it cannot send.
+    fn may(&self, operation: Operation, vm: Option<&Name>) -> Result<(), ApiError>;
+    fn rate_usage(&self) -> RateUsage;
+    /// Continues from the rate limit usage of an earlier process.
+    fn resume(&self, spent: &RateUsage);
+    /// Counts every call that this process has made.
     fn calls(&self) -> CallCounts;
 }
 
-/// A setting with which Azure cannot be reached.
+/// A setting is wrong, so we cannot reach Azure.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct ConfigError(String);

@@ -1,7 +1,7 @@
-//! Calls on single VMs, NICs and disks, made by the Azure management crates over our transport.
+//! Calls on single VMs, NICs and disks. The Azure management crates build the requests, and our transport sends them.
 //!
-//! The crates know the URLs and API versions. They get neither the token, which they would log, nor the answer,
-//! of which they would drop the headers and fail on the first unknown value.
+//! The crates know the URLs and API versions. They do not get the token, because they would log it. They do not get the
+//! response, because they would drop its headers and fail on the first unknown value.
 
 use std::sync::Arc;
 
@@ -9,17 +9,19 @@ use async_trait::async_trait;
 use azure_core_legacy as core;
 use parking_lot::Mutex;
 
-use super::{
-    answer::Answer,
-    transport::{Call, Transport},
-};
-use crate::model::{
-    calls::Operation,
-    failure::{Cause, Failure},
-    id::{ResourceId, ResourceType},
+use crate::{
+    azure::{
+        answer::Answer,
+        transport::{Call, Transport},
+    },
+    model::{
+        calls::Operation,
+        error::{ApiError, ErrorKind},
+        id::{ResourceId, ResourceType},
+    },
 };
 
-/// The versions that the crates use, for the lists that we page ourselves.
+/// The API versions that the crates use. We need them for lists, which we request without the crates.
 pub fn api_version(kind: ResourceType) -> &'static str {
     match kind {
         ResourceType::Vm => "2024-07-01",
@@ -34,7 +36,7 @@ pub enum Verb {
     Delete { force: bool },
 }
 
-pub async fn call(transport: &Arc<Transport>, id: &ResourceId, verb: Verb) -> Result<Answer, Failure> {
+pub async fn call(transport: &Arc<Transport>, id: &ResourceId, verb: Verb) -> Result<Answer, ApiError> {
     let operation = match (id.kind, verb) {
         (ResourceType::Vm, Verb::Get) => Operation::GetVm,
         (ResourceType::Nic, Verb::Get) => Operation::GetNic,
@@ -54,7 +56,7 @@ pub async fn call(transport: &Arc<Transport>, id: &ResourceId, verb: Verb) -> Re
     let nics =
         || azure_mgmt_network::Client::new(endpoint(), bridge.clone(), vec![], options()).network_interfaces_client();
     let (subscription, group, name) = (id.scope.subscription.as_str(), id.scope.group.as_str(), id.name.as_str());
-    // `send` returns at the first answer. Awaiting a builder itself would poll the operation to its end.
+    // `send` returns after the first response. Awaiting the builder itself would poll until the operation ends.
     let sent = match (id.kind, verb) {
         (ResourceType::Vm, Verb::Get) => {
             compute().virtual_machines_client().get(group, name, subscription).expand("instanceView").send().await.err()
@@ -65,7 +67,7 @@ pub async fn call(transport: &Arc<Transport>, id: &ResourceId, verb: Verb) -> Re
         }
         (ResourceType::Nic, Verb::Get) => nics().get(group, name, subscription).send().await.err(),
         (ResourceType::Nic, Verb::Delete { .. }) => nics().delete(group, name, subscription).send().await.err(),
-        // The disks client alone takes the subscription first.
+        // Only the disks client takes the subscription as its first argument.
         (ResourceType::Disk, Verb::Get) => compute().disks_client().get(subscription, group, name).send().await.err(),
         (ResourceType::Disk, Verb::Delete { .. }) => {
             compute().disks_client().delete(subscription, group, name).send().await.err()
@@ -74,15 +76,15 @@ pub async fn call(transport: &Arc<Transport>, id: &ResourceId, verb: Verb) -> Re
     let answer = bridge.answer.lock().take();
     answer.unwrap_or_else(|| {
         let why = sent.map(|error| error.to_string()).unwrap_or_default();
-        Err(Failure::new(Cause::Other, "cannot make the request to Azure", why))
+        Err(ApiError::new(ErrorKind::Other, "cannot make the request to Azure", why))
     })
 }
 
-/// Carries one request from the crates to the transport, and keeps the answer for us.
+/// Passes one request from the crates to the transport, and stores the response for [`call`] to return.
 struct Bridge {
     transport: Arc<Transport>,
     call: Call,
-    answer: Mutex<Option<Result<Answer, Failure>>>,
+    answer: Mutex<Option<Result<Answer, ApiError>>>,
 }
 
 impl std::fmt::Debug for Bridge {

@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use url::Url;
 
-use super::sdk;
-use crate::model::{calls::Operation, id::ResourceType};
+use crate::{
+    azure::sdk,
+    model::{calls::Operation, id::ResourceType},
+};
 
 /// A stable version, because AKS retires each preview after about a year.
 pub const DELETE_MACHINES: &str = "2025-10-01";
@@ -39,7 +41,7 @@ impl Api {
         }
     }
 
-    /// An older version could leave out a field that shows whose a resource is, or that it is in use.
+    /// An older version could leave out a field that shows who owns a resource, or that it is in use.
     fn accepts(self, version: &str) -> bool {
         let (suffix, oldest) = match self {
             Self::Vms => ("", sdk::api_version(ResourceType::Vm)),
@@ -56,15 +58,16 @@ impl Api {
 #[derive(Default)]
 struct Choice {
     current: Option<String>,
-    /// ARM also lists versions that a region does not have yet.
+    /// The versions that ARM has refused. We remember them because ARM also lists versions that a region does not have
+    /// yet.
     refused: BTreeSet<String>,
 }
 
-/// What came of a refusal.
+/// The result of choosing another version after a refusal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Replacement {
     Chosen,
-    /// Another call was refused first.
+    /// Another call was refused first, and has already chosen a version.
     AlreadyChosen,
 }
 
@@ -82,7 +85,8 @@ impl Versions {
         url.set_query(query.as_deref());
     }
 
-    /// Notes that ARM refused the version in `url`, and chooses the newest of `supported` that serves the operation.
+    /// Records that ARM refused the version in `url`, and chooses the newest version in `supported` that the operation
+    /// can use.
     pub fn replace(&mut self, operation: Operation, url: &Url, supported: &[String]) -> Option<Replacement> {
         let api = Api::of(operation)?;
         let refused = url.query()?.split('&').find_map(|pair| pair.strip_prefix(PARAMETER))?;
@@ -96,7 +100,12 @@ impl Versions {
         choice.refused.insert(refused.to_owned());
         let chosen =
             supported.iter().filter(|version| api.accepts(version) && !choice.refused.contains(*version)).max()?;
-        tracing::warn!(%operation, refused, chosen, "Azure refused an api-version, so this process uses another that Azure lists");
+        tracing::warn!(
+            %operation,
+            refused,
+            chosen,
+            "Azure refused an api-version, so this process uses another that Azure lists"
+        );
         choice.current = Some(chosen.clone());
         Some(Replacement::Chosen)
     }
@@ -110,7 +119,7 @@ mod tests {
         Url::parse(&format!("https://arm.example/x?%24skiptoken=a%2Bb+c&api-version={version}")).unwrap()
     }
 
-    /// What came of the refusal, and the URL of the next call.
+    /// The result of the refusal, and the URL of the next call.
     fn refuse(versions: &mut Versions, operation: Operation, sent: &str, listed: &str) -> (Option<Replacement>, Url) {
         let (mut url, listed) = (url(sent), listed.split(' ').map(String::from).collect::<Vec<_>>());
         let replacement = versions.replace(operation, &url, &listed);

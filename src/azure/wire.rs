@@ -5,18 +5,20 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 
-use super::answer::ArmError;
-use crate::model::{
-    azure::{DataDisk, Disk, Machine, MachineResource, Nic, Provisioning, Tags, Vm},
-    id::{MachineId, Name, ResourceId, ResourceType},
-    keys, text,
-    wire::optional_fields,
+use crate::{
+    azure::answer::ArmError,
+    model::{
+        azure::{AzureError, DataDisk, Disk, Machine, MachineResource, Nic, Provisioning, Tags, Vm},
+        id::{MachineId, Name, ResourceId, ResourceType},
+        keys,
+    },
+    util::{macros::optional_fields, text},
 };
 
 const BOOTSTRAP_EXTENSIONS: [&str; 2] = ["cse-agent-karpenter", "windows-cse-agent-karpenter"];
 const BILLING_EXTENSIONS: [&str; 2] = ["computeAksLinuxBilling", "computeAksWindowsBilling"];
 
-/// One page of a list, its items unread so that an odd one spoils only itself.
+/// One page of a list. Its items are not parsed yet, so that one unreadable item does not fail the whole page.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Page<'a> {
@@ -45,7 +47,7 @@ impl Reference {
     }
 }
 
-/// What to call an item that can't be read.
+/// The name to report for an item that cannot be parsed.
 pub fn name_of(json: &[u8]) -> String {
     let item = serde_json::from_slice::<Reference>(json).ok();
     text::excerpt(item.as_ref().and_then(Reference::name).unwrap_or("an item with no name"))
@@ -65,7 +67,8 @@ struct Resource<P> {
 
 fn resource<'a, P: Deserialize<'a>>(json: &'a [u8]) -> Option<Resource<P>> {
     let resource: Resource<P> = serde_json::from_slice(json).ok()?;
-    // ARM spells one ID in many ways, and a name that changes from one log line to the next can't be searched for.
+    // ARM varies the letter case of an ID. We use lower case, so that a search of the logs finds every line about a
+    // resource.
     Some(Resource { id: resource.id.to_lowercase(), ..resource })
 }
 
@@ -79,7 +82,7 @@ fn tags(raw: &RawTags) -> Tags {
         cluster: tag(keys::CLUSTER_TAG).and_then(Name::new),
         pool: given(keys::POOL_TAG),
         claim: given(keys::CLAIM_TAG),
-        // Even with no reason given, someone wants it kept.
+        // The tag keeps the resource even if it gives no reason.
         keep: tag(keys::KEEP_TAG).map(text::excerpt),
     }
 }
@@ -92,9 +95,8 @@ fn is(value: &Option<String>, expected: &str) -> bool {
     value.as_deref().is_some_and(|value| value.eq_ignore_ascii_case(expected))
 }
 
-fn explain(code: &str, message: &str) -> Option<String> {
-    let parts: Vec<_> = [code, message].into_iter().filter(|part| !part.is_empty()).collect();
-    Some(text::excerpt(&parts.join(": "))).filter(|text| !text.is_empty())
+fn error(code: &str, message: &str) -> Option<AzureError> {
+    (!code.is_empty() || !message.is_empty()).then(|| AzureError { code: code.into(), message: message.into() })
 }
 
 optional_fields! {
@@ -113,7 +115,7 @@ optional_fields! {
         hosted_workloads: Vec<IgnoredAny>,
     }
     DiskProperties {
-        unique_id: String, os_type: String, disk_state: String, creation_data: CreationData,
+        unique_id: String, os_type: String, disk_state: String, creation_data: CreationData, time_created: String,
         #[serde(rename = "diskSizeGB")] disk_size: u32,
     }
     CreationData { create_option: String }
@@ -135,7 +137,7 @@ pub fn vm(json: &[u8]) -> Option<Vm> {
             start.eq_ignore_ascii_case(prefix).then_some((rest.trim_start_matches('/'), message))
         })
     };
-    // An option that we don't know may delete the disk.
+    // An unknown `deleteOption` may delete the disk, so we assume that it does.
     let data_disk = |disk: &DataDiskEntry| DataDisk {
         is_deleted_with_vm: disk.delete_option.is_some() && !is(&disk.delete_option, "Detach"),
     };
@@ -147,13 +149,13 @@ pub fn vm(json: &[u8]) -> Option<Vm> {
     };
     Some(Vm {
         id: ResourceId::parse(&id)?,
-        incarnation: incarnation(properties.vm_id)?,
+        uid: uid(properties.vm_id)?,
         tags: tags(&raw_tags),
         state: state(properties.provisioning_state),
         created: properties.time_created.and_then(|time| time.parse().ok()),
         size: properties.hardware_profile.and_then(|hardware| hardware.vm_size).map(|size| text::excerpt(&size)),
         power: status("PowerState/").map(|(power, _)| power.to_lowercase()),
-        error: status("ProvisioningState/failed").and_then(|(reason, message)| explain(reason, message)),
+        error: status("ProvisioningState/failed").and_then(|(reason, message)| error(reason, message)),
         has_statuses: !statuses.is_empty(),
         bootstrapped: has_extension(BOOTSTRAP_EXTENSIONS),
         has_billing_extension: has_extension(BILLING_EXTENSIONS),
@@ -169,7 +171,7 @@ pub fn nic(json: &[u8]) -> Option<Nic> {
     let users = [properties.virtual_machine, properties.private_endpoint, properties.private_link_service];
     Some(Nic {
         id: ResourceId::parse(&id)?,
-        incarnation: incarnation(properties.resource_guid)?,
+        uid: uid(properties.resource_guid)?,
         tags: tags(&raw_tags),
         state: state(properties.provisioning_state),
         in_use: users.iter().any(Option::is_some) || properties.hosted_workloads.is_some_and(|all| !all.is_empty()),
@@ -186,10 +188,11 @@ pub fn disk(json: &[u8]) -> Option<Disk> {
     let from_image = is(&properties.creation_data.unwrap_or_default().create_option, "FromImage");
     Some(Disk {
         id,
-        incarnation: incarnation(properties.unique_id)?,
+        uid: uid(properties.unique_id)?,
         tags: tags(&raw_tags),
         unattached: managed_by.is_none_or(|vm| vm.is_empty()) && is(&properties.disk_state, "Unattached"),
         is_os_disk: properties.os_type.is_some_and(|os| !os.is_empty()) && from_image && !is_volume,
+        created: properties.time_created.and_then(|time| time.parse().ok()),
         gib: properties.disk_size.unwrap_or_default(),
     })
 }
@@ -212,14 +215,11 @@ pub fn machine(json: &[u8]) -> Option<Machine> {
         node_name: properties
             .kubernetes
             .and_then(|kubernetes| Some(Name::new(kubernetes.node_name?.trim())?.lower().to_owned())),
-        error: status
-            .provisioning_error
-            .map(|error| error.parts())
-            .and_then(|(code, message)| explain(&code, &message)),
+        error: status.provisioning_error.map(|error| error.parts()).and_then(|(code, message)| error(&code, &message)),
     })
 }
 
-fn incarnation(id: Option<String>) -> Option<String> {
+fn uid(id: Option<String>) -> Option<String> {
     id.map(|id| text::excerpt(&id).to_lowercase()).filter(|id| !id.is_empty())
 }
 

@@ -5,12 +5,17 @@ use std::{path::PathBuf, str::FromStr, time::Duration};
 use clap::{Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, parser::ValueSource};
 use url::Url;
 
-use super::values::{self, Listen};
 use crate::{
     azure::{self, CloudName},
+    cli::{
+        help,
+        values::{self, Listen},
+    },
+    config::policy::MaxDeletions,
     gate::verdict::OnUnknown,
-    model::{Mode, azure::ProvisionMode, finding::Rule, id::Name, time, words},
-    reaper::policy::{ForRule, MaxDeletions},
+    model::{Mode, azure::ProvisionMode, id::Name, rule::Rule},
+    rules::modes::ForRule,
+    util::{macros::words, time},
 };
 
 words! {
@@ -27,8 +32,15 @@ words! {
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
-    /// Logs go to stderr, as text or json. RUST_LOG sets their level
-    #[arg(long, global = true, value_name = "FORMAT", default_value = "text", display_order = 900)]
+    /// The format of the logs on stderr: text or json. RUST_LOG sets their level
+    #[arg(
+        long,
+        global = true,
+        hide_short_help = true,
+        value_name = "FORMAT",
+        default_value = "text",
+        display_order = 900
+    )]
     pub log_format: LogFormat,
 }
 
@@ -37,19 +49,19 @@ pub enum Command {
     /// Say what is stuck or leaking, grouped by cause. Changes nothing
     #[command(after_help = include_str!("help/status.txt"))]
     Status(StatusArgs),
-    /// Show one claim, Node, VM or NIC: its whole chain, what blocks it and what ends it. Changes nothing
+    /// Show what is wrong with one NodeClaim, Node, VM or NIC. Changes nothing
     #[command(after_help = include_str!("help/explain.txt"))]
     Explain(ExplainArgs),
-    /// Take Karpenter's finalizer off deleting claims and Nodes whose VM is proven gone
+    /// Remove Karpenter's finalizer from deleting objects whose VM is gone
     #[command(after_help = include_str!("help/release.txt"))]
     Release(ReleaseArgs),
-    /// Check the installation, and say how to mend each failure. Its writes are dry runs
+    /// Check the installation, and say how to fix it. Changes nothing
     #[command(after_help = include_str!("help/doctor.txt"))]
     Doctor(DoctorArgs),
-    /// Run one sweep of the reaper, or with --watch keep sweeping
+    /// Run the clean-up once, or continuously with --watch
     #[command(after_help = include_str!("help/reap.txt"))]
     Reap(ReapArgs),
-    /// Serve the gate, the admission webhook that holds a finalizer until the VM is gone
+    /// Serve the webhook that keeps a finalizer until the VM is gone
     #[command(after_help = include_str!("help/webhook.txt"))]
     Webhook(WebhookArgs),
     /// Print a script that completes commands and flags in a shell
@@ -91,13 +103,17 @@ impl Command {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Cluster")]
 pub struct ClusterArgs {
-    /// The kubeconfig [default: KUBECONFIG, ~/.kube/config, or the pod's service account]
+    /// The kubeconfig file, as for kubectl
+    ///
+    /// The default is KUBECONFIG, then ~/.kube/config, then the pod's service account.
     #[arg(long, value_name = "FILE", value_parser = values::path)]
     pub kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context [default: its current one]
+    /// The kubeconfig context [default: the current one]
     #[arg(long, value_name = "NAME", value_parser = values::text)]
     pub context: Option<String>,
-    /// Where the ledger and the Leases are [default: where the chart is installed, else nodeclaim-guard. `webhook` does not search]
+    /// The namespace of nodeclaim-guard [default: found]
+    ///
+    /// The commands search for the installed chart, and else use nodeclaim-guard. `webhook` does not search.
     #[arg(short = 'n', long = "namespace", value_name = "NAME", value_parser = values::object_name)]
     pub given_namespace: Option<String>,
     /// Where the installation is, once that has been looked for.
@@ -120,13 +136,13 @@ pub struct AzureArgs {
     /// The nodes' resource group [default: from the Nodes' providerIDs]
     #[arg(long, value_name = "NAME")]
     pub node_resource_group: Option<Name>,
-    /// The cluster's name in Karpenter's tags [default: from the registered claims' VMs]
+    /// The cluster name in Azure tags [default: from the VMs]
     #[arg(long, value_name = "NAME")]
     pub cluster_name: Option<Name>,
-    /// The AKS cluster's own resource group [default: from the claims' Machine annotations]
+    /// The AKS cluster's own resource group [default: from the NodeClaims' annotations]
     #[arg(long, value_name = "NAME")]
     pub cluster_resource_group: Option<Name>,
-    /// The agent pool of Karpenter's Machines [default: from the claims' Machine annotations]
+    /// The agent pool of Karpenter's Machines [default: from the NodeClaims' annotations]
     #[arg(long, value_name = "NAME")]
     pub machines_pool: Option<Name>,
     /// aksscriptless, bootstrappingclient, aksmachineapi or aksmachineapiheaderbatch [default: from the newest node]
@@ -144,16 +160,16 @@ pub struct AzureArgs {
     /// Sign in as the managed identity of this machine, or the one in AZURE_CLIENT_ID
     #[arg(long)]
     pub managed_identity: bool,
-    /// How long after a launch a 404 may still be false [default: 2m]
+    /// How long after a launch to ignore Azure's 404 for the new VM [default: 2m]
     #[arg(long, value_name = "DURATION", value_parser = time::parse)]
     pub settle: Option<Duration>,
-    /// The deadline of one call
+    /// The timeout of one call to Azure
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = time::parse_positive)]
     pub azure_timeout: Duration,
-    /// How much to use of each rate limit that Karpenter shares
+    /// The share of each Azure rate limit that we may use. Karpenter needs the rest
     #[arg(long, value_name = "PERCENT", default_value = "20", value_parser = values::percent)]
     pub azure_share: u32,
-    /// For reads of AKS Machines, whose state only preview versions show
+    /// The api-version for reading AKS Machines. Only preview versions show their state
     #[arg(long, value_name = "VERSION", default_value = "2026-08-02-preview", value_parser = values::text)]
     pub machines_api_version: String,
 }
@@ -161,19 +177,26 @@ pub struct AzureArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Rules")]
 pub struct RuleArgs {
-    /// observe or enforce, for all rules or for one. orphan-disk is enforced only by name [default: observe]
+    /// observe (the default) or enforce
+    ///
+    /// Without RULE= it applies to all rules, but `enforce` leaves out orphan-disk and any rule added after 0.1.0.
     #[arg(long, value_name = "[RULE=]MODE", value_delimiter = ',', value_parser = values::mode)]
     pub mode: Vec<ForRule<Mode>>,
-    /// How long a finding stands before it falls due, for all rules or for one [default: the rule's own]
+    /// How long a finding must last before the action
+    ///
+    /// Without RULE= it applies to all rules. Each rule has its own default.
     #[arg(long, value_name = "[RULE=]DURATION", value_delimiter = ',', value_parser = values::grace)]
     pub grace: Vec<ForRule<Duration>>,
-    /// How long a claim may be without a Node [default: 16m]
+    /// How long a NodeClaim may be without a Node [default: 16m]
     #[arg(long, value_name = "DURATION", value_parser = values::timeout)]
     pub create_timeout: Option<Duration>,
-    /// How long a NodePool's claim may be without a providerID [default: 6m]
+    /// How long a NodeClaim of a NodePool may be without a providerID [default: 6m]
     #[arg(long, value_name = "DURATION", value_parser = values::timeout)]
     pub launch_timeout: Option<Duration>,
-    /// The breaker: orphan VMs and disks an hour, as a number or a share of the claims [default: 5, or 10% if more]
+    /// The limit on deletes of orphan VMs and disks per hour
+    ///
+    /// Above this, a person has to approve the deletes. N% is a share of the NodeClaims. The default is 5, or 10% if
+    /// that is more.
     #[arg(long, value_name = "N|N%", value_parser = MaxDeletions::from_str)]
     pub max_deletions: Option<MaxDeletions>,
     /// The first wait before a delete is repeated. It doubles, to at most 32 times this [default: 1m]
@@ -182,7 +205,7 @@ pub struct RuleArgs {
     /// How often to read Azure's lists, if --azure-share allows. 0s reads them in every sweep [default: 1m]
     #[arg(long, value_name = "DURATION", value_parser = time::parse)]
     pub inventory_every: Option<Duration>,
-    /// The deadline of one sweep [default: 3m]
+    /// The timeout of one sweep [default: 3m]
     #[arg(long, value_name = "DURATION", value_parser = time::parse_positive)]
     pub sweep_timeout: Option<Duration>,
 }
@@ -209,10 +232,10 @@ pub struct StatusArgs {
     /// Only findings in this NodePool. Repeatable
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = values::object_name)]
     pub pool: Vec<String>,
-    /// Every finding with its evidence, and not only the first of each cause
+    /// Show every finding, with its evidence
     #[arg(long)]
     pub details: bool,
-    /// What became of the findings of the past 30 days
+    /// Show how the findings of the past 30 days ended
     #[arg(long, conflicts_with = "pool")]
     pub history: bool,
     #[command(flatten)]
@@ -221,7 +244,7 @@ pub struct StatusArgs {
 
 #[derive(Args)]
 pub struct ExplainArgs {
-    /// The name of a claim, Node, Machine, VM, NIC or disk; KIND/NAME; a providerID; or a resource ID
+    /// A name, KIND/NAME, a providerID or an Azure resource ID
     #[arg(value_parser = values::text)]
     pub name: String,
     #[command(flatten)]
@@ -230,13 +253,13 @@ pub struct ExplainArgs {
 
 #[derive(Args)]
 pub struct ReleaseArgs {
-    /// Claims or Nodes, named as for explain
+    /// NodeClaims or Nodes, named as for `explain`
     #[arg(value_name = "NAME", value_parser = values::text, required_unless_present = "all", conflicts_with = "all")]
     pub names: Vec<String>,
-    /// Every deleting claim and Node that is proven safe
+    /// Release every deleting object whose VM is gone
     #[arg(long)]
     pub all: bool,
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(short, long)]
     pub yes: bool,
     /// Show what would be released, and stop
@@ -248,7 +271,9 @@ pub struct ReleaseArgs {
 
 #[derive(Args)]
 pub struct DoctorArgs {
-    /// The gate's ValidatingWebhookConfiguration [default: the one with the label app.kubernetes.io/name=nodeclaim-guard]
+    /// The webhook configuration to check
+    ///
+    /// The default is the ValidatingWebhookConfiguration with the label app.kubernetes.io/name=nodeclaim-guard.
     #[arg(long, value_name = "NAME", value_parser = values::object_name)]
     pub webhook_configuration: Option<String>,
     #[command(flatten)]
@@ -257,7 +282,7 @@ pub struct DoctorArgs {
 
 #[derive(Args)]
 pub struct ReapArgs {
-    /// Stay, follow the cluster, and sweep whenever something falls due
+    /// Keep running, and act as soon as a finding is due
     #[arg(long)]
     pub watch: bool,
     /// With --watch: where to serve /healthz, /readyz and /metrics
@@ -269,10 +294,10 @@ pub struct ReapArgs {
 
 #[derive(Args)]
 pub struct WebhookArgs {
-    /// enforce denies; observe only warns. A mode for one rule is the reaper's, and ignored here [default: observe]
+    /// enforce denies; observe only warns. RULE=MODE values are for the reaper, and are ignored here [default: observe]
     #[arg(long, value_name = "MODE", value_delimiter = ',', value_parser = values::mode)]
     pub mode: Vec<ForRule<Mode>>,
-    /// deny or allow: the verdict on a launched NodeClaim when Azure can't say whether its VM is gone
+    /// deny or allow: what to answer for a launched NodeClaim when Azure cannot say whether its VM is gone
     #[arg(long, value_name = "VERDICT", default_value = "deny")]
     pub on_unknown: OnUnknown,
     /// Where to serve /validate, over HTTPS
@@ -281,7 +306,7 @@ pub struct WebhookArgs {
     /// Where to serve /healthz, /readyz and /metrics
     #[arg(long, value_name = "ADDRESS", default_value = ":8080", value_parser = values::listen)]
     pub admin_listen: Listen,
-    /// How long to go on serving after SIGTERM, while the API server learns that we are leaving
+    /// How long to go on serving after SIGTERM, while the API server stops sending us requests
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = time::parse)]
     pub shutdown_delay: Duration,
     #[command(flatten)]
@@ -355,7 +380,7 @@ pub fn program() -> &'static str {
 }
 
 pub fn command() -> clap::Command {
-    Cli::command().mut_args(with_variable).mut_subcommands(|command| command.mut_args(with_variable))
+    Cli::command().mut_args(with_variable).mut_subcommands(|command| help::shorten(command.mut_args(with_variable)))
 }
 
 pub fn parse() -> Cli {

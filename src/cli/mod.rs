@@ -1,28 +1,30 @@
 //! The command line: arguments, a file for each command, and rendering.
 
-mod aim;
 mod args;
-mod causes;
-mod doctor;
-mod explain;
-mod history;
-mod inquiry;
-mod json;
+mod commands;
+mod context;
+mod help;
 mod logging;
-mod page;
-mod reap;
-mod release;
+mod render;
+mod session;
 mod setup;
-mod status;
-mod table;
 mod target;
 mod values;
-mod webhook;
 
 use std::process::ExitCode;
 
-use self::args::{Cli, Command, Output};
-use crate::{azure, cluster, model::text, reaper, tls};
+use self::{
+    commands::{doctor, explain, reap, release, status, webhook},
+    render::{json, page},
+};
+use crate::{
+    azure,
+    cli::args::{Cli, Command, Output},
+    cluster,
+    model::reason::{Notice, ReasonCode},
+    reaper, tls,
+    util::text,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Exit {
@@ -30,70 +32,71 @@ enum Exit {
     Done = 0,
     /// Evidence is incomplete, or an action or a check failed.
     Failed = 1,
-    /// Bad usage or configuration, the wrong cluster included.
+    /// Bad usage or configuration, such as the wrong cluster.
     Usage = 2,
+    /// The circuit breaker holds deletes.
     Breaker = 3,
 }
 
 /// Why a command could not do its job.
 #[derive(Debug)]
-struct Stop {
+struct Fatal {
     exit: Exit,
-    message: String,
+    error: Notice,
 }
 
-impl Stop {
-    fn usage(message: impl ToString) -> Self {
-        Self { exit: Exit::Usage, message: message.to_string() }
+impl Fatal {
+    fn usage(code: ReasonCode, message: impl ToString) -> Self {
+        Self { exit: Exit::Usage, error: code.with(message.to_string()) }
     }
 
-    fn failed(message: impl ToString) -> Self {
-        Self { exit: Exit::Failed, message: message.to_string() }
+    fn failed(code: ReasonCode, message: impl ToString) -> Self {
+        Self { exit: Exit::Failed, error: code.with(message.to_string()) }
     }
 }
 
-impl From<reaper::Error> for Stop {
+impl From<reaper::Error> for Fatal {
     fn from(error: reaper::Error) -> Self {
-        if error.is_configuration() { Self::usage(error) } else { Self::failed(error) }
+        Self { exit: if error.is_configuration() { Exit::Usage } else { Exit::Failed }, error: error.notice() }
     }
 }
 
-impl From<azure::ConfigError> for Stop {
+impl From<azure::ConfigError> for Fatal {
     fn from(error: azure::ConfigError) -> Self {
-        Self::usage(error)
+        Self::usage(ReasonCode::InvalidAzureConfig, error)
     }
 }
 
-impl From<cluster::ConnectError> for Stop {
+impl From<cluster::ConnectError> for Fatal {
     fn from(error: cluster::ConnectError) -> Self {
-        Self::usage(error)
+        Self::usage(ReasonCode::InvalidKubeconfig, error)
     }
 }
 
-impl From<tls::Error> for Stop {
+impl From<tls::Error> for Fatal {
     fn from(error: tls::Error) -> Self {
-        Self::usage(text::with_causes(&error))
+        Self::usage(ReasonCode::InvalidCertificate, text::with_causes(&error))
     }
 }
 
 pub fn main() -> ExitCode {
     let Cli { mut command, log_format } = args::parse();
     logging::start(log_format, !matches!(command, Command::Reap(_) | Command::Webhook(_)));
-    // Fails only if one is installed already.
+    // This fails only if a provider is already installed.
     rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
 
     let wants_json = command.sweep_args().is_some_and(|sweep| sweep.output == Output::Json);
-    let exit = run(command).unwrap_or_else(|Stop { exit, message }| {
+    let exit = run(command).unwrap_or_else(|Fatal { exit, error }| {
         if wants_json {
-            page::print(&json::failure(&message));
+            page::print(&json::failure(&error));
         }
-        page::print_error(&message);
+        page::print_error(&error);
         exit
     });
     ExitCode::from(exit as u8)
 }
 
-fn run(command: Command) -> Result<Exit, Stop> {
+fn run(command: Command) -> Result<Exit, Fatal> {
     let mut runtime = match command {
         Command::Webhook(_) => {
             let mut builder = tokio::runtime::Builder::new_multi_thread();
@@ -103,7 +106,10 @@ fn run(command: Command) -> Result<Exit, Stop> {
         }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
-    let runtime = runtime.enable_all().build().map_err(|error| Stop::failed(format!("cannot start: {error}")))?;
+    let runtime = runtime
+        .enable_all()
+        .build()
+        .map_err(|error| Fatal::failed(ReasonCode::SystemError, format!("cannot start: {error}")))?;
     let result = runtime.block_on(async {
         match command {
             Command::Webhook(args) => Box::pin(webhook::run(args)).await,

@@ -3,21 +3,24 @@
 use std::{
     net::{Ipv4Addr, Ipv6Addr},
     sync::Arc,
+    time::Duration,
 };
 
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Stop,
-    args::{AzureArgs, ClusterArgs, SweepArgs},
-    values::{self, Listen},
-};
 use crate::{
-    azure::{self, Allowance, Arm, Cloud, CloudName, Identity, Role},
+    azure::{self, Arm, Cloud, CloudName, Identity, RateShare, Role},
+    cli::{
+        Fatal,
+        args::{AzureArgs, ClusterArgs, SweepArgs},
+        values::{self, Listen},
+    },
     cluster::{self, Kubernetes},
-    model::time::secs,
-    reaper::{Reaper, ledger, policy::Policy, settings::Given},
+    config::{policy::Policy, settings::Flags},
+    ledger,
+    model::reason::ReasonCode,
+    reaper::Reaper,
 };
 
 impl ClusterArgs {
@@ -41,10 +44,10 @@ impl ClusterArgs {
     }
 
     pub async fn find_installation(&mut self, cluster: &Kubernetes) {
-        let search = tokio::time::timeout(secs(15), cluster.find_installation(ledger::NAME));
+        let search = tokio::time::timeout(Duration::from_secs(15), cluster.find_installation(ledger::NAME));
         match search.await {
             Ok(Ok(found)) => self.found_namespace = found,
-            Ok(Err(failure)) => self.search_error = Some(failure.to_string()),
+            Ok(Err(error)) => self.search_error = Some(error.to_string()),
             Err(_) => self.search_error = Some("the API server did not answer in time".to_owned()),
         }
     }
@@ -56,8 +59,8 @@ impl ClusterArgs {
 }
 
 impl AzureArgs {
-    pub fn given(&self) -> Given {
-        Given {
+    pub fn flags(&self) -> Flags {
+        Flags {
             subscription: self.subscription_id.clone(),
             group: self.node_resource_group.clone(),
             cluster: self.cluster_name.clone(),
@@ -67,7 +70,7 @@ impl AzureArgs {
         }
     }
 
-    pub async fn connect(&self, role: Role) -> Result<Arc<Arm>, Stop> {
+    pub async fn connect(&self, role: Role) -> Result<Arc<Arm>, Fatal> {
         let mut identity = Identity::choose(self.managed_identity, values::variable)?;
         let mut cloud = match (&self.environment_file, self.cloud, &identity) {
             (Some(file), ..) => Cloud::from_file(file)?,
@@ -84,16 +87,16 @@ impl AzureArgs {
         };
         cloud.arm = self.arm_endpoint.clone().unwrap_or(cloud.arm);
         if let Some(host) = values::variable("AZURE_AUTHORITY_HOST") {
-            cloud.authority =
-                azure::parse_endpoint(&host).map_err(|why| Stop::usage(format!("AZURE_AUTHORITY_HOST: {why}")))?;
+            cloud.authority = azure::parse_endpoint(&host)
+                .map_err(|why| Fatal::usage(ReasonCode::InvalidAzureConfig, format!("AZURE_AUTHORITY_HOST: {why}")))?;
         }
         tracing::debug!(endpoint = %cloud.arm, identity = identity.name(), "using Azure");
-        let (allowance, machines_api_version) =
-            (Allowance { role, share: self.azure_share }, self.machines_api_version.clone());
+        let (rate_share, machines_api_version) =
+            (RateShare { role, share: self.azure_share }, self.machines_api_version.clone());
         Ok(Arc::new(Arm::new(azure::Config {
             cloud,
             identity,
-            allowance,
+            rate_share,
             timeout: self.azure_timeout,
             machines_api_version,
         })?))
@@ -101,7 +104,7 @@ impl AzureArgs {
 }
 
 impl SweepArgs {
-    /// The flags that were given, laid over `base`.
+    /// `base`, with each flag that was given replacing its value.
     pub fn policy(&self, mut base: Policy) -> Policy {
         let rules = &self.rules;
         base.set_modes(&rules.mode);
@@ -122,9 +125,9 @@ impl SweepArgs {
         Reaper {
             azure,
             cluster,
-            given: self.azure.given(),
+            flags: self.azure.flags(),
             policy: self.policy(base),
-            allowance: Allowance { role: Role::Reaper, share: self.azure.azure_share },
+            rate_share: RateShare { role: Role::Reaper, share: self.azure.azure_share },
             namespace: self.cluster.namespace().to_owned(),
             holder: holder(),
             is_unattended: values::variable("POD_NAMESPACE").is_some(),
@@ -132,13 +135,13 @@ impl SweepArgs {
     }
 }
 
-/// Names this process on a Lease: where it runs, and enough to tell it from its neighbours and predecessors.
+/// This process's name on a Lease: its host, and enough to tell it from other processes there, past and present.
 pub fn holder() -> String {
     let host = values::variable("HOSTNAME").unwrap_or_else(|| "nodeclaim-guard".to_owned());
     format!("{host}_{}_{:x}", std::process::id(), jiff::Timestamp::now().subsec_nanosecond())
 }
 
-pub fn bind(listen: Listen, purpose: &str) -> Result<TcpListener, Stop> {
+pub fn bind(listen: Listen, purpose: &str) -> Result<TcpListener, Fatal> {
     let open = |address: std::net::SocketAddr| {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(cfg!(unix))?;
@@ -147,21 +150,23 @@ pub fn bind(listen: Listen, purpose: &str) -> Result<TcpListener, Stop> {
     };
     let (listener, shown) = match listen {
         Listen::At(address) => (open(address), address.to_string()),
-        // IPv6 takes IPv4 too, where there is IPv6.
+        // An IPv6 socket also accepts IPv4. Without IPv6 we listen on IPv4 alone.
         Listen::Everywhere(port) => (
             open((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| open((Ipv4Addr::UNSPECIFIED, port).into())),
             format!(":{port}"),
         ),
     };
-    let listener = listener.map_err(|error| Stop::usage(format!("cannot listen on {shown} for {purpose}: {error}")))?;
+    let listener = listener.map_err(|error| {
+        Fatal::usage(ReasonCode::SystemError, format!("cannot listen on {shown} for {purpose}: {error}"))
+    })?;
     tracing::info!(purpose, address = listener.local_addr().map_or(shown, |address| address.to_string()), "listening");
     Ok(listener)
 }
 
 /// Cancelled by SIGTERM or Ctrl-C. Call it after connecting: a credential plugin may block for as long as a person takes
 /// to sign in, and until then the signals have to end the process by themselves.
-pub fn stop_signal() -> Result<CancellationToken, Stop> {
-    let failed = |error| Stop::failed(format!("cannot listen for signals: {error}"));
+pub fn stop_signal() -> Result<CancellationToken, Fatal> {
+    let failed = |error| Fatal::failed(ReasonCode::SystemError, format!("cannot listen for signals: {error}"));
     #[cfg(unix)]
     let signals = {
         use tokio::signal::unix::{SignalKind, signal};

@@ -2,18 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use super::table;
 use crate::{
+    cli::{Fatal, render::table},
+    facts::{Facts, RelatedNames, Snapshot},
     model::{
         azure::Tags,
-        finding::Kind,
         id::{MachineId, Name, ProviderId, ResourceId, ResourceType, Scope},
-        text,
+        kind::Kind,
+        reason::ReasonCode,
     },
-    reaper::{
-        evidence::{Kin, Snapshot, World},
-        survey::Survey,
-    },
+    plan::observation::Observation,
+    util::text,
 };
 
 /// A name in lower case, and the kind if the person said it.
@@ -24,14 +23,14 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn parse(input: &str, scope: &Scope) -> Result<Self, String> {
+    fn parse(input: &str, scope: &Scope) -> Result<Self, String> {
         let input = input.trim();
         let of = |kind, name: &Name| Ok(Self { kind: Some(kind), name: name.lower().to_owned() });
         let provider = ProviderId::parse(input).and_then(|id| Some(id.scope?.id(ResourceType::Vm, &id.vm?)));
         if let Some(id) = provider.or_else(|| ResourceId::parse(input)) {
             return match id.kind {
                 _ if id.scope != *scope => {
-                    Err(format!("{} lies in {}, but this cluster's nodes lie in {scope}", id.name, id.scope))
+                    Err(format!("{} is in {}, but this cluster's nodes are in {scope}", id.name, id.scope))
                 }
                 ResourceType::Vm => of(Kind::Vm, &id.name),
                 ResourceType::Nic => of(Kind::Nic, &id.name),
@@ -45,30 +44,40 @@ impl Target {
         let Some((kind, name)) = lower.split_once('/') else { return Ok(Self { kind: None, name: lower }) };
         // `kubectl get -o name` prints `nodeclaim.karpenter.sh/NAME`.
         let kind = kind.split('.').next().unwrap_or_default().trim().trim_end_matches('s');
+        let kind = if kind == "claim" { "nodeclaim" } else { kind };
         let is_meant = |known: &Kind| [known.as_str(), known.noun()].iter().any(|word| word.eq_ignore_ascii_case(kind));
         match Kind::ALL.iter().copied().find(is_meant) {
             Some(kind) if !name.contains('/') => Ok(Self { kind: Some(kind), name: name.trim().to_owned() }),
             _ => Err(format!(
-                "{input:?} is not a claim, Node, Machine, VM, NIC or disk: give a name, KIND/NAME, or a whole ID"
+                "{input:?} is not a NodeClaim, Node, Machine, VM, NIC or disk: give a name, KIND/NAME, or a whole ID"
             )),
         }
     }
 
-    /// Everything that belongs with it, if the survey knows it or a claim or Node refers to it.
-    pub fn find(&self, world: &World<'_>) -> Option<Kin> {
+    /// The names of everything related to it, if we have seen it or a NodeClaim or Node refers to it.
+    pub fn find(&self, facts: &Facts<'_>) -> Option<RelatedNames> {
         let mut kinds = Kind::ALL.iter().copied().filter(|kind| self.kind.is_none_or(|meant| meant == *kind));
-        let is_referred_to =
-            |kin: &Kin| !world.cluster.claims_of(kin).is_empty() || !world.cluster.nodes_of(kin).is_empty();
-        let mut kin = kinds
-            .find_map(|kind| world.kin(kind, &self.name).ok().flatten())
+        let is_referred_to = |related: &RelatedNames| {
+            !facts.cluster.claims_of(related).is_empty() || !facts.cluster.nodes_of(related).is_empty()
+        };
+        let mut related = kinds
+            .find_map(|kind| facts.names_of(kind, &self.name).ok().flatten())
             .or(self.as_resource().filter(is_referred_to))?;
-        if let Some(claim) = world.cluster.claims_of(&kin).first() {
-            kin.extend(world.kin_of_claim_and_machine(claim));
+        if let Some(claim) = facts.cluster.claims_of(&related).first() {
+            related.extend(facts.names_of_claim_and_machine(claim));
         }
-        Some(kin)
+        Some(related)
     }
 
-    pub fn refuse_other_provisioners(&self, cluster: &Snapshot) -> Result<(), String> {
+    /// Parses `input`, and refuses the NodeClaims and Nodes of other provisioners.
+    pub(super) fn of(input: &str, observation: &Observation) -> Result<Self, Fatal> {
+        let target = Self::parse(input, &observation.settings.scope)
+            .map_err(|why| Fatal::usage(ReasonCode::InvalidUsage, why))?;
+        let refusal = target.refuse_other_provisioners(&observation.cluster);
+        refusal.map(|()| target).map_err(|why| Fatal::usage(ReasonCode::OtherProvisioner, why))
+    }
+
+    fn refuse_other_provisioners(&self, cluster: &Snapshot) -> Result<(), String> {
         let name = &self.name;
         if let Some(class) = cluster.other_provisioners_claim(name).and_then(|claim| claim.other_provisioner.as_ref()) {
             return Err(format!(
@@ -82,23 +91,29 @@ impl Target {
         }
     }
 
-    /// Its kin if it were a VM, NIC or disk.
-    pub fn as_resource(&self) -> Option<Kin> {
+    /// The related names that it would have if it were a VM, NIC or disk.
+    pub fn as_resource(&self) -> Option<RelatedNames> {
         let name = Name::new(&self.name).filter(|_| self.kind.is_none_or(Kind::is_in_azure))?;
-        Some(Kin::of_resource(&name, &Tags::default()))
+        Some(RelatedNames::of_resource(&name, &Tags::default()))
     }
 
-    pub fn not_found(&self, survey: &Survey) -> String {
-        let cluster =
-            survey.cluster.claims().map(|claim| &claim.meta).chain(survey.cluster.nodes().map(|node| &node.meta));
-        let azure =
-            survey.inventory.iter().flat_map(|inventory| inventory.tagged()).map(|(kind, name)| (kind, name.lower()));
+    pub fn not_found(&self, observation: &Observation) -> String {
+        let cluster = observation
+            .cluster
+            .claims()
+            .map(|claim| &claim.meta)
+            .chain(observation.cluster.nodes().map(|node| &node.meta));
+        let azure = observation
+            .inventory
+            .iter()
+            .flat_map(|inventory| inventory.tagged())
+            .map(|(kind, name)| (kind, name.lower()));
         let mut seen = BTreeSet::new();
         let known = cluster
             .map(|object| (object.kind, object.name.as_str()))
             .chain(azure)
             .filter(|(_, name)| seen.insert(*name));
-        // A part of a name, such as its last five characters, is as good as a near miss.
+        // A part of a name, such as its last five characters, is suggested like a misspelling.
         let distance = |name: &str| match strsim::damerau_levenshtein(&self.name, name) {
             far if far > 1 && self.name.len() > 3 && name.contains(&self.name) => 2,
             edits => edits,
@@ -107,7 +122,7 @@ impl Target {
             known.map(|(kind, name)| (distance(name), kind, name)).filter(|(edits, ..)| *edits <= 3).collect();
         near.sort_unstable();
 
-        let what = self.kind.map_or("claim, Node or Azure resource", Kind::noun);
+        let what = self.kind.map_or("NodeClaim, Node or Azure resource", Kind::noun);
         let labels: Vec<_> = near.iter().take(3).map(|(_, kind, name)| table::label(*kind, name)).collect();
         let hint = if labels.is_empty() { String::new() } else { format!(". Did you mean {}?", labels.join(" or ")) };
         format!("no {what} is named {:?}{hint}", text::excerpt(&self.name))
@@ -127,8 +142,9 @@ mod tests {
     fn every_way_to_name_something_is_understood() {
         for (input, kind) in [
             (" A-b\n", None),
-            ("NodeClaims/A-b", Some(Kind::Claim)),
-            ("nodeclaim.karpenter.sh/a-b", Some(Kind::Claim)),
+            ("NodeClaims/A-b", Some(Kind::NodeClaim)),
+            ("nodeclaim.karpenter.sh/a-b", Some(Kind::NodeClaim)),
+            ("claim/a-b", Some(Kind::NodeClaim)),
             ("node/a-b", Some(Kind::Node)),
             ("nic/a-b", Some(Kind::Nic)),
             (
@@ -145,7 +161,7 @@ mod tests {
     fn an_id_from_another_group_is_not_taken_for_ours_of_that_name() {
         let error =
             parse("/subscriptions/s/resourceGroups/other/providers/Microsoft.Compute/virtualMachines/a").unwrap_err();
-        assert!(error.contains("lies in /subscriptions/s/resourceGroups/other"), "{error}");
+        assert!(error.contains("/subscriptions/s/resourceGroups/other"), "{error}");
         assert!(parse("pod/a").is_err());
     }
 }

@@ -2,10 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use crate::{
-    model::{Mode, time},
-    reaper::policy::ForRule,
-};
+use crate::{model::Mode, rules::modes::ForRule, util::time};
 
 /// A variable that is empty or blank counts as unset.
 pub fn variable(name: &str) -> Option<String> {
@@ -60,7 +57,7 @@ pub fn listen(input: &str) -> Result<Listen, String> {
         .map_err(|_| format!("{text:?} is not an address: write it like :8443, 127.0.0.1:8443 or [::1]:8443"))
 }
 
-/// Elsewhere a timeout of 0 often means none, and here it would delete every claim that is being created.
+/// Elsewhere a timeout of 0 often means none, and here it would delete every NodeClaim that is being created.
 pub fn timeout(input: &str) -> Result<Duration, String> {
     match input.trim() {
         "0" => Err("\"0\" could mean never or at once: write --mode stalled-create=observe, or 0s".to_owned()),

@@ -5,6 +5,7 @@ use std::time::Duration;
 use http::{Method, header};
 use http_body_util::BodyExt;
 use jiff::{SignedDuration, Timestamp};
+use kube::core::Status;
 use parking_lot::Mutex;
 use serde::{
     Deserialize,
@@ -12,20 +13,23 @@ use serde::{
 };
 use serde_json::{Value, json};
 
-use crate::model::{
-    failure::{Cause, Failure},
-    text,
-    time::{self, secs},
+use crate::{
+    model::{
+        error::{ApiError, ErrorKind},
+        reason::ReasonCode,
+    },
+    util::{text, time},
 };
 
-const TIMEOUT: Duration = secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 /// A page of Nodes is then about 4 MB.
 const PAGE: u32 = 250;
 const READ_ATTEMPTS: u32 = 4;
 const LIST_ATTEMPTS: u32 = 3;
 const JSON: &str = "application/json";
 
-/// A path of the API with its query. Each piece of outside text is encoded into its place.
+/// A path of the API with its query. Path segments and query values are URL-encoded, so untrusted text cannot change
+/// the request.
 #[derive(Clone)]
 pub struct Path {
     path: String,
@@ -84,31 +88,38 @@ struct Reply {
     body: Vec<u8>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    reason: String,
-    message: String,
-}
-
 impl Reply {
-    fn parse<T: DeserializeOwned>(&self) -> Result<T, Failure> {
+    fn parse<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
         if (200..300).contains(&self.status) {
             let unreadable = |why: serde_json::Error| text::excerpt(&why.to_string());
-            return serde_json::from_slice(&self.body)
-                .map_err(|why| Failure::new(Cause::Other, "the API server's answer cannot be read", unreadable(why)));
+            return serde_json::from_slice(&self.body).map_err(|why| {
+                ApiError::other(
+                    ReasonCode::UnreadableResponse,
+                    "the API server's answer cannot be read",
+                    unreadable(why),
+                )
+            });
         }
-        let Status { reason, message } = serde_json::from_slice(&self.body).unwrap_or_default();
+        let Status { reason, message, .. } = serde_json::from_slice(&self.body).unwrap_or_default();
         let cause = match self.status {
-            401 | 403 => Cause::Denied,
-            // A 404 that is no Status comes from a proxy, or from an API that isn't served.
-            404 if reason == "NotFound" => Cause::Missing,
-            409 => Cause::Conflict,
-            429 => Cause::Throttled,
-            _ => Cause::Other,
+            401 | 403 => ErrorKind::Denied,
+            // A 404 whose body is not a Status comes from a proxy, or from an API that is not served.
+            404 if reason == "NotFound" => ErrorKind::NotFound,
+            409 => ErrorKind::Conflict,
+            429 => ErrorKind::Throttled,
+            _ => ErrorKind::Other,
         };
         let headline = text::excerpt(&format!("the API server answered {} {reason}", self.status));
-        Err(Failure::new(cause, headline, text::excerpt(&message)))
+        let error = ApiError::new(cause, headline, text::excerpt(&message));
+        // Kubernetes has no Status reason for these two errors, so we match their fixed phrases.
+        let code = match self.status {
+            500 if message.contains("failed calling webhook") => ReasonCode::WebhookUnreachable,
+            _ if message.contains("denied the request") || message.contains("denied request") => {
+                ReasonCode::AdmissionDenied
+            }
+            _ => error.code,
+        };
+        Err(ApiError { code, ..error })
     }
 }
 
@@ -140,9 +151,9 @@ impl Api {
         now.checked_add(*self.offset.lock()).unwrap_or(now)
     }
 
-    async fn send(&self, method: Method, path: &Path, content_type: &str, body: Vec<u8>) -> Result<Reply, Failure> {
+    async fn send(&self, method: Method, path: &Path, content_type: &str, body: Vec<u8>) -> Result<Reply, ApiError> {
         let unreachable = |error: &dyn std::error::Error| {
-            Failure::new(Cause::Other, "cannot reach the API server", text::with_causes(error))
+            ApiError::other(ReasonCode::Unreachable, "cannot reach the API server", text::with_causes(error))
         };
         let request = http::Request::builder()
             .method(method)
@@ -159,8 +170,8 @@ impl Api {
                 let ours = Timestamp::now();
                 *self.offset.lock() = time::by_server(Some(date), ours).duration_since(ours);
             }
-            let retry_after = header(header::RETRY_AFTER).and_then(|text| text.parse().ok()).map(secs);
-            // Collecting the frames first would hold a page twice.
+            let retry_after = header(header::RETRY_AFTER).and_then(|text| text.parse().ok()).map(Duration::from_secs);
+            // Collecting the frames first would keep a page in memory twice.
             let mut body = Vec::new();
             while let Some(frame) = frames.frame().await {
                 body.extend_from_slice(&frame.map_err(|error| unreachable(&error))?.into_data().unwrap_or_default());
@@ -170,44 +181,46 @@ impl Api {
                 warnings.map(|warning| text::excerpt(&String::from_utf8_lossy(warning.as_bytes()))).collect();
             Ok(Reply { status: head.status.as_u16(), retry_after, warnings, body })
         };
-        let late = |_| Failure::new(Cause::Timeout, format!("the API server timed out: no answer in {TIMEOUT:?}"), "");
+        let late =
+            |_| ApiError::new(ErrorKind::Timeout, format!("the API server timed out: no answer in {TIMEOUT:?}"), "");
         tokio::time::timeout(TIMEOUT, exchange).await.map_err(late)?
     }
 
-    async fn fetch(&self, path: &Path) -> Result<Reply, Failure> {
+    async fn fetch(&self, path: &Path) -> Result<Reply, ApiError> {
         let mut attempts = 1;
         loop {
             let reply = self.send(Method::GET, path, JSON, Vec::new()).await?;
             if reply.status != 429 || attempts == READ_ATTEMPTS {
                 return Ok(reply);
             }
-            tokio::time::sleep(reply.retry_after.unwrap_or(secs(1)).min(secs(5))).await;
+            tokio::time::sleep(reply.retry_after.unwrap_or(Duration::from_secs(1)).min(Duration::from_secs(5))).await;
             attempts += 1;
         }
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, path: &Path) -> Result<Option<T>, Failure> {
+    pub async fn get<T: DeserializeOwned>(&self, path: &Path) -> Result<Option<T>, ApiError> {
         unless_missing(self.fetch(path).await?.parse())
     }
 
-    /// As [`Self::get`], for the description of an API group's version, whose 404 is plain text.
-    pub async fn discover<T: DeserializeOwned>(&self, path: &Path) -> Result<Option<T>, Failure> {
+    /// Like [`Self::get`], for the discovery document of an API group's version. A 404 for that is plain text.
+    pub async fn discover<T: DeserializeOwned>(&self, path: &Path) -> Result<Option<T>, ApiError> {
         let reply = self.fetch(path).await?;
         if reply.status == 404 { Ok(None) } else { reply.parse().map(Some) }
     }
 
-    /// Trims each page as it arrives, so that memory follows what is kept and not what is sent.
+    /// Trims each page as it arrives, so that memory use depends on what we keep and not on what the server sends.
     pub async fn list<W: DeserializeOwned, T, C: Default + Extend<T>>(
         &self,
         path: &Path,
         trim: impl Fn(W) -> Option<T>,
-    ) -> Result<C, Failure> {
+    ) -> Result<C, ApiError> {
         let (mut all, mut next, mut attempts) = (C::default(), None::<String>, 1);
         loop {
             let first = path.clone().with("limit", &path.page.to_string());
             let reply =
                 self.fetch(&next.take().into_iter().fold(first, |path, token| path.with("continue", &token))).await?;
-            // The page token has expired. Going on from here would give a list that was never true.
+            // The continue token has expired, so we start again. Continuing would give a list that mixes two points in
+            // time.
             if reply.status == 410 && attempts < LIST_ATTEMPTS {
                 (all, attempts) = (C::default(), attempts + 1);
                 continue;
@@ -221,20 +234,20 @@ impl Api {
         }
     }
 
-    pub async fn write<T: DeserializeOwned>(&self, how: Write, path: Path, body: &Value) -> Result<T, Failure> {
+    pub async fn write<T: DeserializeOwned>(&self, how: Write, path: Path, body: &Value) -> Result<T, ApiError> {
         self.submit(how, path, body).await?.parse()
     }
 
-    /// A write that is checked and admitted, and not stored. Returns the API server's warnings.
-    pub async fn dry_run(&self, how: Write, path: Path, body: &Value) -> Result<Vec<String>, Failure> {
-        // A DELETE that has a body takes its options from there alone, and would ignore the query.
+    /// Sends a write that the API server validates and admits, but does not store. Returns the API server's warnings.
+    pub async fn dry_run(&self, how: Write, path: Path, body: &Value) -> Result<Vec<String>, ApiError> {
+        // If a DELETE has a body, the API server reads the options only from the body, and ignores the query.
         let options = json!({"dryRun": ["All"]});
         let body = if matches!(how, Write::Delete) { &options } else { body };
         let reply = self.submit(how, path.with("dryRun", "All"), body).await?;
         reply.parse::<IgnoredAny>().map(|_| reply.warnings)
     }
 
-    async fn submit(&self, how: Write, path: Path, body: &Value) -> Result<Reply, Failure> {
+    async fn submit(&self, how: Write, path: Path, body: &Value) -> Result<Reply, ApiError> {
         let (method, content_type) = match how {
             Write::Create => (Method::POST, JSON),
             Write::Merge => (Method::PATCH, "application/merge-patch+json"),
@@ -246,9 +259,9 @@ impl Api {
     }
 }
 
-pub fn unless_missing<T>(result: Result<T, Failure>) -> Result<Option<T>, Failure> {
+pub fn unless_missing<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
     match result {
-        Err(failure) if failure.cause == Cause::Missing => Ok(None),
+        Err(failure) if failure.kind == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
     }
 }
@@ -258,7 +271,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn outside_text_stays_in_its_place() {
+    fn path_segments_and_query_values_are_encoded() {
         let path = Path::new("/api/v1/nodes").join("../a?b#c").with("fieldSelector", "x=y&z");
         assert_eq!(path.uri(), "/api/v1/nodes/..%2Fa%3Fb%23c?fieldSelector=x%3Dy%26z");
     }

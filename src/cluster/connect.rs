@@ -14,7 +14,7 @@ use kube::{
 };
 use secrecy::ExposeSecret;
 
-use crate::{model::text, tls};
+use crate::{tls, util::text};
 
 const CHOOSE: &str = "Set KUBECONFIG, or pass --kubeconfig and --context";
 
@@ -42,11 +42,12 @@ pub async fn connect(kubeconfig: Option<&Path>, context: Option<&str>) -> Result
     };
     let mut config = match file {
         Ok(file) => configure(file, context).await?,
-        // A kubeconfig that was asked for and is broken must not lead to another cluster.
+        // If the user chose a kubeconfig and it is broken, we must not fall back to the in-cluster configuration, which
+        // may be for another cluster.
         Err(error) if kubeconfig.is_some() || context.is_some() || !variable.is_empty() => return Err(error),
         Err(error) => Config::incluster().map_err(|_| error)?,
     };
-    // A write that is sent again later has outlived its last look. Reads are retried in `Api`.
+    // A retried write would be sent after its confirmation has become stale. `Api` retries reads itself.
     config.default_retry = false;
     let plugin = config.auth_info.exec.clone();
     Client::try_from(config).map_err(|error| match (error, plugin) {
@@ -60,7 +61,7 @@ pub async fn connect(kubeconfig: Option<&Path>, context: Option<&str>) -> Result
     })
 }
 
-/// Merges the files of `KUBECONFIG`. As for kubectl, one that does not exist is left out, and the first value wins.
+/// Merges the files in `KUBECONFIG` as kubectl does: it skips a file that does not exist, and the first value wins.
 fn merge(paths: &[PathBuf]) -> Result<Kubeconfig, ConnectError> {
     let is_missing = |path: &Path| path.try_exists().is_ok_and(|exists| !exists);
     let all_are_missing = paths.iter().all(|path| is_missing(path));
@@ -69,7 +70,10 @@ fn merge(paths: &[PathBuf]) -> Result<Kubeconfig, ConnectError> {
         if all_are_missing || !is_missing(path) {
             merged = merged.merge(read(path)?).map_err(because)?;
         } else if merged.current_context.is_none() {
-            tracing::warn!(path = %path.display(), "a file in KUBECONFIG does not exist, so a later one names the cluster");
+            tracing::warn!(
+                path = %path.display(),
+                "a file in KUBECONFIG does not exist, so a later file chooses the cluster"
+            );
         }
     }
     Ok(merged)
@@ -110,8 +114,8 @@ async fn configure(file: Kubeconfig, context: Option<&str>) -> Result<Config, Co
     Ok(config)
 }
 
-/// kube takes each byte of a credential as part of it, also a byte order mark or a final newline. A file that cannot be
-/// read is left for kube to report.
+/// kube treats every byte as part of a credential, including a byte order mark or a final newline, so we remove those.
+/// If a file cannot be read, we leave it to kube to report that.
 fn decode_credentials(user: &mut AuthInfo) -> Result<(), ConnectError> {
     let bytes = |path: &Option<String>| fs::read(path.as_ref()?).ok();
     let pem = |path| Some(BASE64_STANDARD.encode(tls::pem_text(&bytes(path)?)));
@@ -124,7 +128,7 @@ fn decode_credentials(user: &mut AuthInfo) -> Result<(), ConnectError> {
     if http::HeaderValue::from_str(&token).is_err() {
         return Err(ConnectError { why: "the kubeconfig's token is not one line of text".to_owned(), fix: CHOOSE });
     }
-    // A tokenFile that kube can use as it is stays with kube, which reads it again each minute.
+    // If kube can use the tokenFile unchanged, we leave it to kube, which reads the file again each minute.
     if token.as_bytes() != written {
         user.token = Some(token.into());
     }

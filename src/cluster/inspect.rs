@@ -1,4 +1,4 @@
-//! What `doctor` asks of the cluster. Every write here is a dry run.
+//! The calls that `doctor` makes to the cluster. Every write here is a dry run.
 
 use k8s_openapi::{
     api::{
@@ -13,14 +13,17 @@ use k8s_openapi::{
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::{
-    Kubernetes,
-    api::{Path, Write, unless_missing},
+use crate::{
+    cluster::{
+        Kubernetes,
+        api::{Path, Write, unless_missing},
+    },
+    model::{cluster::Meta, error::ApiError},
 };
-use crate::model::{cluster::Meta, failure::Failure};
 
 const LABEL: &str = "app.kubernetes.io/name=nodeclaim-guard";
-/// RBAC is checked before the object is looked up, so "not found" shows the right.
+/// The name of an object that does not exist. The API server checks RBAC before it looks for the object, so "not found"
+/// shows that we have the right.
 const NOBODY: &str = "nodeclaim-guard-doctor";
 
 /// One thing that RBAC may allow.
@@ -51,11 +54,11 @@ pub struct Workload {
     pub args: Vec<String>,
     /// Suspended, or scaled to zero.
     pub is_stopped: bool,
-    /// It has workload identity's label, or something else that may be a credential.
+    /// Its pods have the workload identity label, or a setting that may supply a credential.
     pub has_identity: bool,
-    /// Its variables don't name both subscription and group.
+    /// Its variables and flags do not give both the subscription and the node resource group.
     pub needs_discovery: bool,
-    /// Its certificate's, whether it manages or mounts that.
+    /// The Secret that holds its certificate, whether the workload manages that Secret or mounts it.
     pub secret: Option<String>,
 }
 
@@ -102,12 +105,12 @@ impl Workload {
 }
 
 impl Kubernetes {
-    pub async fn version(&self) -> Result<Option<Info>, Failure> {
+    pub async fn version(&self) -> Result<Option<Info>, ApiError> {
         self.api.get(&Path::new("/version")).await
     }
 
-    /// Tries the right for ourselves: a read for real, a write as a dry run.
-    pub async fn try_right(&self, right: &Right) -> Result<(), Failure> {
+    /// Checks whether we have the right by using it. A read is real, and a write is a dry run.
+    pub async fn try_right(&self, right: &Right) -> Result<(), ApiError> {
         let version = if right.group == "karpenter.sh" { self.served().await?.version } else { "v1" };
         let (base, api_version) = match right.group {
             "" => (Path::new("/api").join(version), version.to_owned()),
@@ -135,7 +138,7 @@ impl Kubernetes {
     }
 
     /// Asks whether a service account of our namespace has the right.
-    pub async fn has_right(&self, account: &str, right: &Right) -> Result<bool, Failure> {
+    pub async fn has_right(&self, account: &str, right: &Right) -> Result<bool, ApiError> {
         let Right { verb, group, resource, namespace, name } = right;
         let groups = [
             "system:authenticated".to_owned(),
@@ -147,14 +150,14 @@ impl Kubernetes {
             "groups": groups,
             "resourceAttributes": {"verb": verb, "group": group, "resource": resource, "namespace": namespace, "name": name},
         }});
-        // A review is never stored. The flag says so to whoever reads the audit log.
+        // A SubjectAccessReview is never stored. `dryRun` only makes that clear to someone who reads the audit log.
         let path = Path::new("/apis/authorization.k8s.io/v1/subjectaccessreviews").with("dryRun", "All");
         let answer: SubjectAccessReview = self.api.write(Write::Create, path, &review).await?;
         Ok(answer.status.is_some_and(|status| status.allowed))
     }
 
-    /// Takes Karpenter's finalizer off as a dry run, which the API server sends to the gate like a real one.
-    pub async fn try_release(&self, object: &Meta) -> Result<Vec<String>, Failure> {
+    /// Removes Karpenter's finalizer as a dry run. The API server sends a dry run to the gate like a real write.
+    pub async fn try_release(&self, object: &Meta) -> Result<Vec<String>, ApiError> {
         let patch = json!({"metadata": {"finalizers": object.foreign_finalizers().collect::<Vec<_>>()}});
         self.api.dry_run(Write::Merge, self.collection(object.kind).await?.join(&object.name), &patch).await
     }
@@ -162,7 +165,7 @@ impl Kubernetes {
     pub async fn webhook_configuration(
         &self,
         name: Option<&str>,
-    ) -> Result<Option<ValidatingWebhookConfiguration>, Failure> {
+    ) -> Result<Option<ValidatingWebhookConfiguration>, ApiError> {
         let all = Path::new("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations");
         match name {
             Some(name) => self.api.get(&all.join(name)).await,
@@ -172,12 +175,12 @@ impl Kubernetes {
         }
     }
 
-    /// Those in our namespace.
-    pub async fn workloads(&self) -> Result<Vec<Workload>, Failure> {
+    /// Our workloads in our own namespace.
+    pub async fn workloads(&self) -> Result<Vec<Workload>, ApiError> {
         self.workloads_in(Some(&self.namespace)).await
     }
 
-    pub(super) async fn workloads_in(&self, namespace: Option<&str>) -> Result<Vec<Workload>, Failure> {
+    pub(super) async fn workloads_in(&self, namespace: Option<&str>) -> Result<Vec<Workload>, ApiError> {
         let ours = |group: &str, resource: &str| {
             let scope = namespace.into_iter().fold(Path::new(group), Path::namespace);
             scope.join(resource).with("labelSelector", LABEL)
@@ -195,7 +198,7 @@ impl Kubernetes {
         Ok(all)
     }
 
-    pub async fn has_service(&self, namespace: &str, name: &str) -> Result<bool, Failure> {
+    pub async fn has_service(&self, namespace: &str, name: &str) -> Result<bool, ApiError> {
         Ok(self
             .api
             .get::<IgnoredAny>(&Path::new("/api/v1").namespace(namespace).join("services").join(name))
@@ -204,7 +207,7 @@ impl Kubernetes {
     }
 
     /// `tls.crt` of a Secret in our namespace.
-    pub async fn certificate(&self, secret: &str) -> Result<Option<Vec<u8>>, Failure> {
+    pub async fn certificate(&self, secret: &str) -> Result<Option<Vec<u8>>, ApiError> {
         let secret: Option<Secret> =
             self.api.get(&Path::new("/api/v1").namespace(&self.namespace).join("secrets").join(secret)).await?;
         Ok(secret.and_then(|secret| secret.data?.remove("tls.crt")).map(|pem| pem.0))

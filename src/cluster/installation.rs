@@ -3,14 +3,16 @@
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::core::PartialObjectMeta;
 
-use super::{Kubernetes, api::Path};
-use crate::model::failure::Failure;
+use crate::{
+    cluster::{Kubernetes, api::Path},
+    model::error::ApiError,
+};
 
 impl Kubernetes {
-    /// Looks for the reaper, then for the gate, then for the ConfigMap `ledger`, and prefers our own namespace where
-    /// there are several. A person may lack the right to list any of them, so the search fails only if it finds
+    /// Looks for the reaper, then for the gate, then for the ConfigMap named `ledger`. If several namespaces have one,
+    /// it prefers our own. A person may lack the right to list any of these, so the search fails only if it finds
     /// nothing and could list neither the workloads nor the ConfigMaps.
-    pub async fn find_installation(&self, ledger: &str) -> Result<Option<String>, Failure> {
+    pub async fn find_installation(&self, ledger: &str) -> Result<Option<String>, ApiError> {
         let choose = |namespaces: Vec<String>| {
             namespaces.iter().find(|namespace| **namespace == self.namespace).or(namespaces.first()).cloned()
         };

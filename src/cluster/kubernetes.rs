@@ -1,4 +1,4 @@
-//! [`Cluster`], over HTTPS.
+//! Implements [`Cluster`] over HTTPS.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,33 +7,37 @@ use std::{
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::APIResourceList};
+use k8s_openapi::{api::core::v1, apimachinery::pkg::apis::meta::v1::APIResourceList};
 use kube::core::PartialObjectMeta;
 use parking_lot::Mutex;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
-use super::{
-    Changes, Cluster, Event, Heartbeats, Record, Regarding, Source,
-    api::{Api, Path, Write, unless_missing},
-    lease::LeaseRecord,
-    mirror::Mirror,
-    wire,
-};
-use crate::model::{
-    cluster::{Claim, Meta, Node, Pool},
-    failure::{Cause, Failure},
-    finding::Kind,
-    id::Scope,
-    keys, text, time,
-    workload::{Attachment, Budget, Pod},
+use crate::{
+    cluster::{
+        Changes, Cluster, ConfigMap, Event, Regarding, Source,
+        api::{Api, Path, Write, unless_missing},
+        lease::LeaseRecord,
+        watch_cache::WatchCache,
+        wire,
+    },
+    model::{
+        cluster::{Heartbeats, Meta, Node, NodeClaim, NodePool},
+        error::{ApiError, ErrorKind},
+        id::Scope,
+        keys,
+        kind::Kind,
+        reason::ReasonCode,
+        workload::{Attachment, Pdb, Pod},
+    },
+    util::{text, time},
 };
 
 const CORE: &str = "/api/v1";
 const COORDINATION: &str = "/apis/coordination.k8s.io/v1";
 const KARPENTER_VERSIONS: [&str; 2] = ["v1", "v1beta1"];
 
-/// What the cluster serves of Karpenter's API.
+/// The parts of Karpenter's API that the cluster serves.
 #[derive(Clone, Copy)]
 pub struct Served {
     pub version: &'static str,
@@ -43,7 +47,7 @@ pub struct Served {
 pub struct Kubernetes {
     pub(super) api: Api,
     pub(super) namespace: String,
-    pub(super) mirror: Mirror,
+    pub(super) watch_cache: WatchCache,
     served: Mutex<Option<Served>>,
 }
 
@@ -53,7 +57,7 @@ impl Kubernetes {
         Self {
             api: Api::new(client),
             namespace: namespace.to_owned(),
-            mirror: Mirror::default(),
+            watch_cache: WatchCache::default(),
             served: Mutex::default(),
         }
     }
@@ -63,13 +67,13 @@ impl Kubernetes {
         Self::new(self.api.client.clone(), namespace)
     }
 
-    /// The subscriptions and groups that the Nodes lie in, without keeping the Nodes.
-    pub async fn node_scopes(&self) -> Result<BTreeSet<Scope>, Failure> {
-        // The gate would keep the memory of a usual page for as long as it runs.
+    /// The subscriptions and resource groups of the Nodes. The Nodes themselves are not kept in memory.
+    pub async fn node_scopes(&self) -> Result<BTreeSet<Scope>, ApiError> {
+        // The pages are small, because the gate would keep the memory of a normal page for as long as it runs.
         self.api.list(&nodes().in_pages_of(16), |node| wire::node(node).scope().cloned()).await
     }
 
-    pub(super) async fn served(&self) -> Result<Served, Failure> {
+    pub(super) async fn served(&self) -> Result<Served, ApiError> {
         let known = *self.served.lock();
         match known {
             Some(served) => Ok(served),
@@ -77,7 +81,7 @@ impl Kubernetes {
         }
     }
 
-    pub(super) async fn discover(&self) -> Result<Served, Failure> {
+    pub(super) async fn discover(&self) -> Result<Served, ApiError> {
         for version in KARPENTER_VERSIONS {
             let list: Option<APIResourceList> = self.api.discover(&karpenter(version)).await?;
             let has = |name: &str| list.iter().flat_map(|list| &list.resources).any(|resource| resource.name == name);
@@ -86,14 +90,15 @@ impl Kubernetes {
             }
         }
         let detail = "the CRD nodeclaims.karpenter.sh is not installed, in v1 or v1beta1. Is this the right cluster?";
-        Err(Failure::new(Cause::Missing, "this cluster serves no NodeClaims", detail))
+        let error = ApiError::new(ErrorKind::NotFound, "this cluster serves no NodeClaims", detail);
+        Err(ApiError { code: ReasonCode::CrdMissing, ..error })
     }
 
-    pub(super) async fn collection(&self, kind: Kind) -> Result<Path, Failure> {
+    pub(super) async fn collection(&self, kind: Kind) -> Result<Path, ApiError> {
         Ok(if kind == Kind::Node { nodes() } else { karpenter(self.served().await?.version).join("nodeclaims") })
     }
 
-    fn config_map(&self, name: &str) -> Path {
+    fn config_map_path(&self, name: &str) -> Path {
         Path::new(CORE).namespace(&self.namespace).join("configmaps").join(name)
     }
 
@@ -101,15 +106,15 @@ impl Kubernetes {
         Path::new(COORDINATION).namespace(&self.namespace).join("leases").join(name)
     }
 
-    /// An apply names the object in its URL, so RBAC can allow creating this one alone. With no content of its
-    /// own it changes nothing in an object that someone made first.
+    /// A server-side apply names the object in its URL, so RBAC can allow creating only this object. The apply has no
+    /// data or spec, so it overwrites nothing if someone else created the object first.
     async fn create_empty<T: DeserializeOwned>(
         &self,
         path: Path,
         api_version: &str,
         kind: &str,
         name: &str,
-    ) -> Result<T, Failure> {
+    ) -> Result<T, ApiError> {
         let metadata = json!({"name": name, "labels": {"app.kubernetes.io/part-of": "nodeclaim-guard"}});
         let object = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata});
         self.api.write(Write::Apply, path.with("force", "true"), &object).await
@@ -128,8 +133,8 @@ fn node_leases() -> Path {
     Path::new(COORDINATION).namespace("kube-node-lease").join("leases")
 }
 
-fn record(ConfigMap { metadata, data, .. }: ConfigMap) -> Record {
-    Record {
+fn config_map(v1::ConfigMap { metadata, data, .. }: v1::ConfigMap) -> ConfigMap {
+    ConfigMap {
         uid: metadata.uid.unwrap_or_default(),
         version: metadata.resource_version.unwrap_or_default(),
         annotations: metadata.annotations.unwrap_or_default(),
@@ -143,9 +148,9 @@ impl Cluster for Kubernetes {
         self.api.now()
     }
 
-    async fn claims(&self, source: Source) -> Result<Vec<Arc<Claim>>, Failure> {
+    async fn claims(&self, source: Source) -> Result<Vec<Arc<NodeClaim>>, ApiError> {
         if source == Source::Any
-            && let Some(claims) = self.mirror.claims.all()
+            && let Some(claims) = self.watch_cache.claims.all()
         {
             return Ok(claims);
         }
@@ -153,16 +158,16 @@ impl Cluster for Kubernetes {
         self.api.list(&path, |claim| Some(Arc::new(wire::claim(claim)))).await
     }
 
-    async fn nodes(&self, source: Source) -> Result<Vec<Arc<Node>>, Failure> {
+    async fn nodes(&self, source: Source) -> Result<Vec<Arc<Node>>, ApiError> {
         if source == Source::Any
-            && let Some(nodes) = self.mirror.nodes.all()
+            && let Some(nodes) = self.watch_cache.nodes.all()
         {
             return Ok(nodes);
         }
         self.api.list(&nodes(), |node| Some(Arc::new(wire::node(node)))).await
     }
 
-    async fn pools(&self) -> Result<Vec<Pool>, Failure> {
+    async fn pools(&self) -> Result<Vec<NodePool>, ApiError> {
         let served = self.served().await?;
         if !served.has_pools {
             return Ok(Vec::new());
@@ -170,50 +175,50 @@ impl Cluster for Kubernetes {
         self.api.list(&karpenter(served.version).join("nodepools"), |pool| Some(wire::pool(pool))).await
     }
 
-    async fn heartbeats(&self) -> Result<Heartbeats, Failure> {
+    async fn heartbeats(&self) -> Result<Heartbeats, ApiError> {
         self.api.list(&node_leases(), wire::heartbeat).await
     }
 
-    async fn pods_on(&self, node: &str) -> Result<Vec<Pod>, Failure> {
+    async fn pods_on(&self, node: &str) -> Result<Vec<Pod>, ApiError> {
         let path = Path::new(CORE).join("pods").with("fieldSelector", &format!("spec.nodeName={node}"));
         self.api.list(&path, |pod| Some(wire::pod(pod))).await
     }
 
-    async fn budgets(&self) -> Result<Vec<Budget>, Failure> {
-        self.api.list(&Path::new("/apis/policy/v1/poddisruptionbudgets"), |budget| Some(wire::budget(budget))).await
+    async fn pdbs(&self) -> Result<Vec<Pdb>, ApiError> {
+        self.api.list(&Path::new("/apis/policy/v1/poddisruptionbudgets"), |pdb| Some(wire::pdb(pdb))).await
     }
 
-    async fn attachments(&self) -> Result<Vec<Attachment>, Failure> {
+    async fn attachments(&self) -> Result<Vec<Attachment>, ApiError> {
         self.api.list(&Path::new("/apis/storage.k8s.io/v1/volumeattachments"), wire::attachment).await
     }
 
-    async fn volume_disks(&self) -> Result<BTreeSet<String>, Failure> {
+    async fn volume_disks(&self) -> Result<BTreeSet<String>, ApiError> {
         self.api.list(&Path::new(CORE).join("persistentvolumes"), wire::volume_disk).await
     }
 
-    async fn claim(&self, name: &str) -> Result<Option<Claim>, Failure> {
-        Ok(self.api.get(&self.collection(Kind::Claim).await?.join(name)).await?.map(wire::claim))
+    async fn claim(&self, name: &str) -> Result<Option<NodeClaim>, ApiError> {
+        Ok(self.api.get(&self.collection(Kind::NodeClaim).await?.join(name)).await?.map(wire::claim))
     }
 
-    async fn node(&self, name: &str) -> Result<Option<Node>, Failure> {
+    async fn node(&self, name: &str) -> Result<Option<Node>, ApiError> {
         Ok(self.api.get(&nodes().join(name)).await?.map(wire::node))
     }
 
-    async fn heartbeat(&self, node: &str) -> Result<Option<Timestamp>, Failure> {
+    async fn heartbeat(&self, node: &str) -> Result<Option<Timestamp>, ApiError> {
         Ok(self.api.get(&node_leases().join(node)).await?.and_then(wire::heartbeat).map(|(_, renewed)| renewed))
     }
 
-    async fn delete(&self, object: &Meta) -> Result<Option<Meta>, Failure> {
+    async fn delete(&self, object: &Meta) -> Result<Option<Meta>, ApiError> {
         let path = self.collection(object.kind).await?.join(&object.name);
         let options = json!({"preconditions": {"uid": object.uid, "resourceVersion": object.version}});
-        // The answer is the object where a finalizer keeps it, and otherwise may be a Status.
+        // If a finalizer holds the object, the response is the object. Otherwise it may be a Status.
         let answer: Option<Value> = unless_missing(self.api.write(Write::Delete, path, &options).await)?;
         let left =
             answer.and_then(|answer| serde_json::from_value(answer).ok()).map(|left| wire::meta(left, object.kind));
         Ok(left.filter(|left| !left.finalizers.is_empty()))
     }
 
-    async fn release(&self, object: &Meta, reason: &str) -> Result<(), Failure> {
+    async fn release(&self, object: &Meta, reason: &str) -> Result<(), ApiError> {
         let path = self.collection(object.kind).await?.join(&object.name);
         let patch = json!({"metadata": {
             "uid": object.uid,
@@ -224,17 +229,17 @@ impl Cluster for Kubernetes {
         unless_missing(self.api.write::<IgnoredAny>(Write::Merge, path, &patch).await).map(drop)
     }
 
-    async fn publish(&self, Event { regarding, reason, message, is_warning }: Event) -> Result<(), Failure> {
+    async fn publish(&self, Event { regarding, reason, message, is_warning }: Event) -> Result<(), ApiError> {
         let (namespace, prefix, involved) = match &regarding {
             Regarding::Object(Meta { kind, name, uid, .. }) => {
                 let api_version = match kind {
                     Kind::Node => "v1".to_owned(),
                     _ => format!("karpenter.sh/{}", self.served().await?.version),
                 };
-                // Where Kubernetes keeps the Events of objects that have no namespace.
+                // Kubernetes keeps the Events of cluster-scoped objects in the namespace `default`.
                 ("default", name.as_str(), json!({"apiVersion": api_version, "kind": kind, "name": name, "uid": uid}))
             }
-            Regarding::Record { name, uid } => {
+            Regarding::ConfigMap { name, uid } => {
                 let namespace = self.namespace.as_str();
                 (
                     namespace,
@@ -243,7 +248,7 @@ impl Cluster for Kubernetes {
                 )
             }
         };
-        let now = time::whole(self.now());
+        let now = time::whole_seconds(self.now());
         let event = json!({
             "metadata": {"generateName": format!("{prefix}-")},
             "involvedObject": involved,
@@ -260,25 +265,26 @@ impl Cluster for Kubernetes {
         self.api.write::<IgnoredAny>(Write::Create, path, &event).await.map(drop)
     }
 
-    async fn record(&self, name: &str) -> Result<Option<Record>, Failure> {
-        Ok(self.api.get(&self.config_map(name)).await?.map(record))
+    async fn config_map(&self, name: &str) -> Result<Option<ConfigMap>, ApiError> {
+        Ok(self.api.get(&self.config_map_path(name)).await?.map(config_map))
     }
 
-    async fn record_annotations(&self, name: &str) -> Result<BTreeMap<String, String>, Failure> {
-        let found: Option<PartialObjectMeta<ConfigMap>> = self.api.get(&self.config_map(name).metadata_only()).await?;
+    async fn config_map_annotations(&self, name: &str) -> Result<BTreeMap<String, String>, ApiError> {
+        let found: Option<PartialObjectMeta<v1::ConfigMap>> =
+            self.api.get(&self.config_map_path(name).metadata_only()).await?;
         Ok(found.and_then(|found| found.metadata.annotations).unwrap_or_default())
     }
 
-    async fn create_record(&self, name: &str) -> Result<Record, Failure> {
-        self.create_empty(self.config_map(name), "v1", "ConfigMap", name).await.map(record)
+    async fn create_config_map(&self, name: &str) -> Result<ConfigMap, ApiError> {
+        self.create_empty(self.config_map_path(name), "v1", "ConfigMap", name).await.map(config_map)
     }
 
-    async fn write_record(&self, name: &str, version: &str, data: Changes) -> Result<Record, Failure> {
+    async fn write_config_map(&self, name: &str, version: &str, data: Changes) -> Result<ConfigMap, ApiError> {
         let patch = json!({"metadata": {"resourceVersion": version}, "data": data});
-        self.api.write(Write::Merge, self.config_map(name), &patch).await.map(record)
+        self.api.write(Write::Merge, self.config_map_path(name), &patch).await.map(config_map)
     }
 
-    async fn lease(&self, name: &str) -> Result<LeaseRecord, Failure> {
+    async fn lease(&self, name: &str) -> Result<LeaseRecord, ApiError> {
         match self.api.get(&self.own_lease(name)).await? {
             Some(lease) => Ok(lease),
             None => self.create_empty(self.own_lease(name), "coordination.k8s.io/v1", "Lease", name).await,
@@ -286,7 +292,7 @@ impl Cluster for Kubernetes {
         .map(wire::lease)
     }
 
-    async fn write_lease(&self, name: &str, lease: &LeaseRecord) -> Result<(), Failure> {
+    async fn write_lease(&self, name: &str, lease: &LeaseRecord) -> Result<(), ApiError> {
         let spec = json!({
             "holderIdentity": lease.holder,
             "renewTime": format!("{:.6}", lease.renewed),

@@ -6,7 +6,7 @@ pub mod inspect;
 mod installation;
 mod kubernetes;
 pub mod lease;
-mod mirror;
+mod watch_cache;
 pub mod wire;
 
 use std::{
@@ -18,24 +18,23 @@ use async_trait::async_trait;
 pub use connect::{ConnectError, connect};
 use jiff::Timestamp;
 pub use kubernetes::Kubernetes;
-pub use mirror::Cues;
+pub use watch_cache::Triggers;
 
-use self::lease::LeaseRecord;
-use crate::model::{
-    cluster::{Claim, Meta, Node, Pool},
-    failure::Failure,
-    workload::{Attachment, Budget, Pod},
+use crate::{
+    cluster::lease::LeaseRecord,
+    model::{
+        cluster::{Heartbeats, Meta, Node, NodeClaim, NodePool},
+        error::ApiError,
+        workload::{Attachment, Pdb, Pod},
+    },
 };
 
-/// When each Node's Lease was last renewed.
-pub type Heartbeats = BTreeMap<String, Timestamp>;
-
-/// New values for the keys of a [`Record`]. `None` removes one.
+/// New values for the keys of a [`ConfigMap`]. `None` removes one.
 pub type Changes = BTreeMap<String, Option<String>>;
 
 /// One of our ConfigMaps.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Record {
+pub struct ConfigMap {
     pub uid: String,
     pub version: String,
     pub annotations: BTreeMap<String, String>,
@@ -45,8 +44,8 @@ pub struct Record {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Regarding {
     Object(Meta),
-    /// Azure's resources have no object, so their Events go on one of our ConfigMaps.
-    Record {
+    /// An Azure resource has no Kubernetes object, so its Events go on one of our ConfigMaps.
+    ConfigMap {
         name: &'static str,
         uid: String,
     },
@@ -63,48 +62,50 @@ pub struct Event {
 /// Where a list may come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Source {
-    /// A watch, if the process has one. It can lag.
+    /// The watch cache, if the process has one, and otherwise the API server. The cache can be out of date.
     Any,
     Server,
 }
 
-/// All that the reaper asks of the cluster. Every call has a deadline. A list is whole or fails.
-/// A read of one object goes to the API server, never to a cache.
+/// Every call that the reaper makes to the cluster. Each has a deadline. A list is either complete or fails. A read of
+/// one object always goes to the API server, never to a cache.
 #[async_trait]
 pub trait Cluster: Send + Sync {
-    /// By the API server's clock, which is the one that the cluster's timestamps agree with.
+    /// The current time by the API server's clock, because the cluster's timestamps agree with that clock.
     fn now(&self) -> Timestamp;
 
-    async fn claims(&self, source: Source) -> Result<Vec<Arc<Claim>>, Failure>;
-    async fn nodes(&self, source: Source) -> Result<Vec<Arc<Node>>, Failure>;
-    async fn pools(&self) -> Result<Vec<Pool>, Failure>;
-    async fn heartbeats(&self) -> Result<Heartbeats, Failure>;
-    async fn pods_on(&self, node: &str) -> Result<Vec<Pod>, Failure>;
-    async fn budgets(&self) -> Result<Vec<Budget>, Failure>;
-    async fn attachments(&self) -> Result<Vec<Attachment>, Failure>;
+    async fn claims(&self, source: Source) -> Result<Vec<Arc<NodeClaim>>, ApiError>;
+    async fn nodes(&self, source: Source) -> Result<Vec<Arc<Node>>, ApiError>;
+    async fn pools(&self) -> Result<Vec<NodePool>, ApiError>;
+    async fn heartbeats(&self) -> Result<Heartbeats, ApiError>;
+    async fn pods_on(&self, node: &str) -> Result<Vec<Pod>, ApiError>;
+    async fn pdbs(&self) -> Result<Vec<Pdb>, ApiError>;
+    async fn attachments(&self) -> Result<Vec<Attachment>, ApiError>;
     /// The names, in lower case, of the disks that PersistentVolumes refer to.
-    async fn volume_disks(&self) -> Result<BTreeSet<String>, Failure>;
+    async fn volume_disks(&self) -> Result<BTreeSet<String>, ApiError>;
 
-    async fn claim(&self, name: &str) -> Result<Option<Claim>, Failure>;
-    async fn node(&self, name: &str) -> Result<Option<Node>, Failure>;
-    async fn heartbeat(&self, node: &str) -> Result<Option<Timestamp>, Failure>;
+    async fn claim(&self, name: &str) -> Result<Option<NodeClaim>, ApiError>;
+    async fn node(&self, name: &str) -> Result<Option<Node>, ApiError>;
+    async fn heartbeat(&self, node: &str) -> Result<Option<Timestamp>, ApiError>;
 
-    /// Deletes this version of this incarnation, and returns what a finalizer keeps of it.
-    async fn delete(&self, object: &Meta) -> Result<Option<Meta>, Failure>;
-    /// Takes Karpenter's finalizer off this version of this incarnation, with `reason` as the gate's override.
-    async fn release(&self, object: &Meta, reason: &str) -> Result<(), Failure>;
-    async fn publish(&self, event: Event) -> Result<(), Failure>;
+    /// Deletes the object, if its UID and resourceVersion are unchanged. Returns the object if a finalizer still holds
+    /// it.
+    async fn delete(&self, object: &Meta) -> Result<Option<Meta>, ApiError>;
+    /// Removes Karpenter's finalizer, if the object's UID and resourceVersion are unchanged. It also sets the gate's
+    /// override annotation to `reason`.
+    async fn release(&self, object: &Meta, reason: &str) -> Result<(), ApiError>;
+    async fn publish(&self, event: Event) -> Result<(), ApiError>;
 
-    async fn record(&self, name: &str) -> Result<Option<Record>, Failure>;
-    /// Without fetching the data.
-    async fn record_annotations(&self, name: &str) -> Result<BTreeMap<String, String>, Failure>;
-    /// Makes an empty one unless there is one, and returns what is there.
-    async fn create_record(&self, name: &str) -> Result<Record, Failure>;
-    /// Sets or removes these keys, if the record is still at `version`.
-    async fn write_record(&self, name: &str, version: &str, data: Changes) -> Result<Record, Failure>;
+    async fn config_map(&self, name: &str) -> Result<Option<ConfigMap>, ApiError>;
+    /// Reads the annotations of a ConfigMap without fetching its data.
+    async fn config_map_annotations(&self, name: &str) -> Result<BTreeMap<String, String>, ApiError>;
+    /// Creates an empty ConfigMap if there is none, and returns the ConfigMap that now exists.
+    async fn create_config_map(&self, name: &str) -> Result<ConfigMap, ApiError>;
+    /// Sets or removes these keys, if the ConfigMap's resourceVersion is still `version`.
+    async fn write_config_map(&self, name: &str, version: &str, data: Changes) -> Result<ConfigMap, ApiError>;
 
-    /// Makes it, with no holder, if it is not there.
-    async fn lease(&self, name: &str) -> Result<LeaseRecord, Failure>;
+    /// Reads the Lease. If it does not exist, this creates it without a holder.
+    async fn lease(&self, name: &str) -> Result<LeaseRecord, ApiError>;
     /// Fails unless the Lease is still at `lease.version`.
-    async fn write_lease(&self, name: &str, lease: &LeaseRecord) -> Result<(), Failure>;
+    async fn write_lease(&self, name: &str, lease: &LeaseRecord) -> Result<(), ApiError>;
 }

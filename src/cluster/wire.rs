@@ -1,17 +1,21 @@
-//! Reads Kubernetes' JSON into the model. Images, managed fields and all else unnamed here are skipped unread.
+//! Reads Kubernetes' JSON into the model. Fields that are not named here, such as images and managed fields, are
+//! skipped.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::model::{
-    cluster::{Claim, Meta, Node, Pool, Volumes},
-    finding::Kind,
-    id::{MachineId, ProviderId},
-    naming, text,
-    wire::optional_fields,
-    workload::{Attachment, Budget, Pod, Requirement},
+use crate::{
+    model::{
+        cluster::{Meta, Node, NodeClaim, NodePool, Volumes},
+        id::{MachineId, ProviderId},
+        kind::Kind,
+        naming,
+        workload::{Attachment, Pdb, Pod},
+    },
+    util::{macros::optional_fields, text},
 };
 
 const DISRUPTED: &str = "karpenter.sh/disrupted";
@@ -63,6 +67,7 @@ enum Word {
 optional_fields! {
     KnownLabels {
         #[serde(rename = "karpenter.sh/nodepool")] pool: String,
+        #[serde(rename = "node.kubernetes.io/instance-type")] vm_size: String,
         #[serde(rename = "kubernetes.azure.com/hostedvm")] hosted_vm: IgnoredAny,
     }
     Annotations {
@@ -88,9 +93,8 @@ optional_fields! {
     Toleration { key: String, operator: String, value: String, effect: String }
     PodVolume { persistent_volume_claim: IgnoredAny, ephemeral: IgnoredAny }
     PodStatus { phase: String }
-    BudgetSpec { selector: Selector }
-    Selector { match_labels: BTreeMap<String, String>, match_expressions: Vec<Requirement> }
-    BudgetStatus { disruptions_allowed: i64 }
+    PdbSpec { selector: LabelSelector }
+    PdbStatus { disruptions_allowed: i64 }
     AttachmentSpec { node_name: String, source: AttachmentSource }
     AttachmentSource { persistent_volume_name: String }
     VolumeSpec { csi: Csi, azure_disk: AzureDisk }
@@ -122,6 +126,7 @@ impl Metadata<KnownLabels> {
 
     fn into_parts(self, kind: Kind) -> (Meta, Annotations) {
         let mut annotations = self.annotations.unwrap_or_default();
+        let labels = self.labels.unwrap_or_default();
         let meta = Meta {
             kind,
             name: self.name,
@@ -130,9 +135,10 @@ impl Metadata<KnownLabels> {
             created: self.creation_timestamp.unwrap_or_default(),
             deleting_since: self.deletion_timestamp,
             finalizers: self.finalizers.unwrap_or_default(),
-            pool: given(self.labels.and_then(|labels| labels.pool)),
+            pool: given(labels.pool),
+            vm_size: given(labels.vm_size),
             overridden: given(annotations.overridden.take()).map(|reason| text::excerpt(&reason)),
-            // Even with no reason given, someone wants it kept.
+            // The annotation keeps the object even if it gives no reason.
             keep: annotations.keep.take().map(|reason| text::excerpt(&reason)),
         };
         (meta, annotations)
@@ -153,8 +159,8 @@ impl NodeClassRef {
     }
 }
 
-pub fn claim(object: ClaimObject) -> Claim {
-    let (meta, annotations) = object.metadata.into_parts(Kind::Claim);
+pub fn claim(object: ClaimObject) -> NodeClaim {
+    let (meta, annotations) = object.metadata.into_parts(Kind::NodeClaim);
     let status = object.status.unwrap_or_default();
     let condition = |name: Word| status.conditions.iter().flatten().find(|condition| condition.r#type == Some(name));
     let since = |name: Word| {
@@ -164,7 +170,7 @@ pub fn claim(object: ClaimObject) -> Claim {
     let launch_error = condition(Word::Launched)
         .filter(|launched| launched.status != Some(Word::True) && launched.reason != Some(Word::AwaitingReconciliation))
         .and_then(|launched| given(launched.message.clone()));
-    Claim {
+    NodeClaim {
         other_provisioner: object.spec.and_then(|spec| spec.node_class_ref?.unless_karpenters()),
         has_conditions: status.conditions.as_ref().is_some_and(|conditions| !conditions.is_empty()),
         provider_id: status.provider_id.as_deref().and_then(ProviderId::parse),
@@ -177,9 +183,9 @@ pub fn claim(object: ClaimObject) -> Claim {
         drained: since(Word::Drained),
         terminating: since(Word::InstanceTerminating),
         volumes: match condition(Word::VolumesDetached) {
-            None => Volumes::Unsaid,
+            None => Volumes::NoCondition,
             Some(said) if said.status == Some(Word::True) => Volumes::Detached,
-            Some(said) if said.reason == Some(Word::TerminationGracePeriodElapsed) => Volumes::GivenUp,
+            Some(said) if said.reason == Some(Word::TerminationGracePeriodElapsed) => Volumes::GracePeriodElapsed,
             Some(_) => Volumes::Awaited,
         },
         launch_error: launch_error.map(|message| text::excerpt(&message)),
@@ -193,7 +199,7 @@ pub fn node(object: NodeObject) -> Node {
     let has_hosted_label = object.metadata.labels.as_ref().is_some_and(|labels| labels.hosted_vm.is_some());
     let (meta, _) = object.metadata.into_parts(Kind::Node);
     let (spec, status) = (object.spec.unwrap_or_default(), object.status.unwrap_or_default());
-    // `v1beta1` has the second name.
+    // Karpenter's `v1beta1` uses the second name for this taint.
     let disrupted = |taint: &Taint| is(&taint.key, DISRUPTED) || is(&taint.key, "karpenter.sh/disruption");
     let volumes = status.volumes_attached.into_iter().flatten().map(|volume| volume.name.unwrap_or_default());
     let provider_id = spec.provider_id.as_deref().and_then(ProviderId::parse);
@@ -209,7 +215,7 @@ pub fn node(object: NodeObject) -> Node {
             .iter()
             .flatten()
             .any(|condition| condition.r#type == Some(Word::Ready) && condition.status == Some(Word::True)),
-        fenced: spec.unschedulable == Some(true) || spec.taints.iter().flatten().any(disrupted),
+        cordoned_or_tainted: spec.unschedulable == Some(true) || spec.taints.iter().flatten().any(disrupted),
         made_by_karpenter: owner.is_some() || meta.pool.is_some() || meta.has_karpenter_finalizer(),
         volumes: volumes.map(|volume| text::excerpt(last_segment(&volume))).collect(),
         owner,
@@ -217,9 +223,9 @@ pub fn node(object: NodeObject) -> Node {
     }
 }
 
-pub fn pool(object: Object) -> Pool {
-    let (meta, annotations) = object.metadata.into_parts(Kind::Claim);
-    Pool { name: meta.name, keep: meta.keep, create_timeout: annotations.create_timeout }
+pub fn pool(object: Object) -> NodePool {
+    let (meta, annotations) = object.metadata.into_parts(Kind::NodeClaim);
+    NodePool { name: meta.name, keep: meta.keep, create_timeout: annotations.create_timeout }
 }
 
 impl Toleration {
@@ -252,19 +258,17 @@ pub fn pod(Object { metadata, spec, status }: Object<PodSpec, PodStatus, BTreeMa
         is_finished,
         ends: metadata.deletion_timestamp,
         persistent_volumes: volumes.iter().flatten().filter(|volume| !is_finished && is_persistent(volume)).count(),
-        // It may be a duration. We take no chance on when that ends.
+        // The value may be a duration. To be safe, we treat the pod as protected even after that duration.
         do_not_disrupt: !is_finished
             && annotations.do_not_disrupt.is_some_and(|value| !value.trim().eq_ignore_ascii_case("false")),
     }
 }
 
-pub fn budget(Object { metadata, spec, status }: Object<BudgetSpec, BudgetStatus>) -> Budget {
-    let selector = spec.and_then(|spec| spec.selector).map(|Selector { match_labels, match_expressions }| {
-        let equal = |(key, value)| Requirement { key, operator: "In".to_owned(), values: vec![value] };
-        match_labels.into_iter().flatten().map(equal).chain(match_expressions.into_iter().flatten()).collect()
-    });
+pub fn pdb(Object { metadata, spec, status }: Object<PdbSpec, PdbStatus>) -> Pdb {
+    // A selector that we cannot read may protect any pod, and the default selector matches all.
+    let selector = spec.and_then(|spec| spec.selector).map(|selector| selector.try_into().unwrap_or_default());
     let disruptions_allowed = status.and_then(|status| status.disruptions_allowed).unwrap_or_default();
-    Budget { namespace: metadata.namespace.unwrap_or_default(), name: metadata.name, selector, disruptions_allowed }
+    Pdb { namespace: metadata.namespace.unwrap_or_default(), name: metadata.name, selector, disruptions_allowed }
 }
 
 pub fn attachment(Object { metadata, spec, .. }: Object<AttachmentSpec>) -> Option<Attachment> {
@@ -291,5 +295,39 @@ pub fn lease(Object { metadata, spec, .. }: LeaseObject) -> super::lease::LeaseR
         holder: given(spec.holder_identity),
         renewed: spec.renew_time.unwrap_or_default(),
         seconds: spec.lease_duration_seconds.unwrap_or_default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_disruption_budget_selects_as_kubernetes_does_and_covers_all_if_its_selector_is_unknown() {
+        let labels = BTreeMap::from([("app".to_owned(), "db".to_owned())]);
+        let pod = Pod { namespace: "a".into(), labels, ..Pod::default() };
+        let one = |key: &str, operator: &str| {
+            let values: &[&str] = if operator.ends_with("In") { &["db"] } else { &[] };
+            json!({"matchExpressions": [{"key": key, "operator": operator, "values": values}]})
+        };
+        for (namespace, selector, covers) in [
+            ("a", json!({}), true),
+            ("b", json!({}), false),
+            ("a", json!(null), false),
+            ("a", json!({"matchLabels": {"app": "db"}}), true),
+            ("a", json!({"matchLabels": {"app": "web"}}), false),
+            ("a", one("app", "In"), true),
+            ("a", one("tier", "In"), false),
+            ("a", one("tier", "NotIn"), true),
+            ("a", one("app", "NotIn"), false),
+            ("a", one("app", "Exists"), true),
+            ("a", one("app", "DoesNotExist"), false),
+            ("a", one("tier", "NotInventedYet"), true),
+        ] {
+            let object = json!({"metadata": {"name": "p", "namespace": namespace}, "spec": {"selector": selector}});
+            assert_eq!(pdb(serde_json::from_value(object).unwrap()).covers(&pod), covers, "{selector} in {namespace}");
+        }
     }
 }

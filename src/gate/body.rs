@@ -1,4 +1,4 @@
-//! Reads request bodies within limits on size, time and the memory of all of them together.
+//! Reads request bodies. It limits the size of each, the time to read it, and the memory that all of them use together.
 
 use std::time::Duration;
 
@@ -7,15 +7,15 @@ use http::StatusCode;
 use http_body_util::BodyExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::model::{time::secs, words};
+use crate::util::macros::words;
 
 /// The API server takes objects of at most 3 MiB, and a review has two.
 const LARGEST: usize = 7 << 20;
-/// What any request may hold without asking, so that large ones can't crowd out a usual review.
-const ALLOWANCE: usize = 32 << 10;
-/// What all requests together may hold beyond that.
+/// Each request may use this much memory without a reservation, so that large requests cannot block a normal review.
+const UNRESERVED: usize = 32 << 10;
+/// The memory that all requests together may reserve beyond `UNRESERVED`.
 const SHARED: usize = 16 << 20;
-const TIMEOUT: Duration = secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 words! {
     /// Why a request got no verdict.
@@ -39,8 +39,8 @@ impl Rejection {
 
 pub struct Bodies(Semaphore);
 
-/// A body, and its share of the memory.
-pub struct Held<'a> {
+/// A body, and the part of `SHARED` that it has reserved.
+pub struct BufferedBody<'a> {
     pub bytes: Vec<u8>,
     share: Option<SemaphorePermit<'a>>,
 }
@@ -50,12 +50,12 @@ impl Bodies {
         Self(Semaphore::new(SHARED))
     }
 
-    pub async fn read(&self, mut body: Body) -> Result<Held<'_>, Rejection> {
+    pub async fn read(&self, mut body: Body) -> Result<BufferedBody<'_>, Rejection> {
         let stated = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
         if stated > LARGEST {
             return Err(Rejection::TooLarge);
         }
-        let mut held = Held { bytes: Vec::with_capacity(stated.min(ALLOWANCE)), share: None };
+        let mut held = BufferedBody { bytes: Vec::with_capacity(stated.min(UNRESERVED)), share: None };
         let reading = async {
             while let Some(frame) = body.frame().await {
                 if let Ok(chunk) = frame.map_err(|_| Rejection::Malformed)?.into_data() {
@@ -69,9 +69,9 @@ impl Bodies {
         Ok(held)
     }
 
-    /// Announcing a large body reserves nothing. Once it outgrows its allowance it gets all of its room at once,
-    /// because buffers that grow in steps leave the allocator with several times their size in holes.
-    fn make_room<'a>(&'a self, held: &mut Held<'a>, more: usize, stated: usize) -> Result<(), Rejection> {
+    /// A large `Content-Length` alone reserves nothing. Once a body exceeds `UNRESERVED`, its whole stated size is
+    /// reserved at once, because buffers that grow in steps fragment the heap by several times their size.
+    fn make_room<'a>(&'a self, held: &mut BufferedBody<'a>, more: usize, stated: usize) -> Result<(), Rejection> {
         let (needed, room) = (held.bytes.len() + more, held.bytes.capacity());
         if needed <= room {
             return Ok(());
@@ -80,11 +80,13 @@ impl Bodies {
             return Err(Rejection::TooLarge);
         }
         let wanted = if needed <= stated { stated } else { needed.next_power_of_two().min(LARGEST) };
-        let owed = u32::try_from(wanted.saturating_sub(room.max(ALLOWANCE))).ok();
-        let paid = owed.and_then(|owed| self.0.try_acquire_many(owed).ok()).ok_or(Rejection::Overloaded)?;
+        let extra_bytes = u32::try_from(wanted.saturating_sub(room.max(UNRESERVED))).ok();
+        let permit = extra_bytes
+            .and_then(|extra_bytes| self.0.try_acquire_many(extra_bytes).ok())
+            .ok_or(Rejection::Overloaded)?;
         match &mut held.share {
-            Some(share) => share.merge(paid),
-            None => held.share = Some(paid),
+            Some(share) => share.merge(permit),
+            None => held.share = Some(permit),
         }
         held.bytes.reserve_exact(wanted - held.bytes.len());
         Ok(())

@@ -1,4 +1,5 @@
-//! Azure's answers, shared among reviews, so that retrying can neither spend the budget nor change the verdict.
+//! Caches Azure's answers and shares them among reviews,
+//! so that retries neither use up our rate limit nor change the verdict.
 
 use std::{
     hash::Hash,
@@ -25,18 +26,18 @@ use crate::{
         azure::{Machine, Vm},
         calls::Operation,
         cluster::Meta,
-        failure::{Cause, Failure},
+        error::{ApiError, ErrorKind},
         id::{MachineId, Name, Scope},
         presence::Presence,
-        time::{self, secs},
     },
+    util::time,
 };
 
-const STANDS_FOR: Duration = secs(15);
-/// The budget allows fewer new answers than this while one stands.
+const CACHED_FOR: Duration = Duration::from_secs(15);
+/// Our rate limit allows fewer new answers than this within `CACHED_FOR`.
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
-/// A claim, its twin and their Node.
-const ASKERS: usize = 4;
+/// Enough for a NodeClaim, a second NodeClaim for the same VM, and their Node.
+const MOST_UIDS: usize = 4;
 
 type Lookup<T> = Shared<BoxFuture<'static, (Instant, Arc<Presence<T>>)>>;
 
@@ -48,26 +49,29 @@ impl<T, F: FnOnce(Arc<AtomicBool>) -> BoxFuture<'static, Presence<T>>> Ask<T> fo
 struct Entry<T> {
     lookup: Lookup<T>,
     was_delayed: Arc<AtomicBool>,
-    /// By our clock.
+    /// When we asked Azure, by our own clock.
     asked_at: Timestamp,
-    /// The objects that are known to have existed when it was asked, however coarse their timestamps are.
-    askers: Vec<String>,
+    /// The UIDs of the objects that we know existed when we asked Azure.
+    /// Their creation times are too coarse to show that.
+    object_uids: Vec<String>,
 }
 
 impl<T> Entry<T> {
     fn serves(&self, object: &Meta) -> bool {
         let answer = self.lookup.peek();
-        // Nothing was sent for a read that we refused ourselves, so the next review may try again.
-        let is_paced = |presence: &Presence<T>| matches!(presence, Presence::Unknown(why) if why.cause == Cause::Paced);
-        if answer.is_some_and(|(answered, presence)| answered.elapsed() >= STANDS_FOR || is_paced(presence)) {
+        // If our own rate limit refused the read, nothing was sent to Azure, so the next review may try again.
+        let is_rate_limited =
+            |read: &Presence<T>| matches!(read, Presence::Unknown(why) if why.kind == ErrorKind::ClientThrottled);
+        if answer.is_some_and(|(answered, presence)| answered.elapsed() >= CACHED_FOR || is_rate_limited(presence)) {
             return false;
         }
-        // A proof has Azure's time on it, so our clock can't make an old one pass for a new object of the same name.
+        // For a 404, use Azure's time.
+        // Then an error in our clock cannot apply an old 404 to a new object of the same name.
         let asked_at = match answer.map(|(_, presence)| &**presence) {
             Some(Presence::Gone(proof)) => proof.at(),
             _ => self.asked_at,
         };
-        self.askers.contains(&object.uid) || asked_at >= time::after(object.created, secs(1))
+        self.object_uids.contains(&object.uid) || asked_at >= time::after(object.created, Duration::from_secs(1))
     }
 }
 
@@ -85,12 +89,12 @@ impl<K: Hash + Eq + Clone, T: Send + Sync + 'static> Cache<K, T> {
         }
         let was_delayed = Arc::<AtomicBool>::default();
         let lookup = ask(was_delayed.clone()).map(|presence| (Instant::now(), Arc::new(presence))).boxed().shared();
-        // It outlives a review that runs out of time, so that the retry finds the answer.
+        // The request continues after a review has timed out, so that the retry finds the answer in the cache.
         tokio::spawn(lookup.clone());
-        let earlier = entries.pop(key).into_iter().flat_map(|entry| entry.askers).filter(|uid| *uid != object.uid);
-        let askers = std::iter::once(object.uid.clone()).chain(earlier).take(ASKERS).collect();
+        let earlier = entries.pop(key).into_iter().flat_map(|entry| entry.object_uids).filter(|uid| *uid != object.uid);
+        let object_uids = std::iter::once(object.uid.clone()).chain(earlier).take(MOST_UIDS).collect();
         let entry =
-            Entry { lookup: lookup.clone(), was_delayed: was_delayed.clone(), asked_at: Timestamp::now(), askers };
+            Entry { lookup: lookup.clone(), was_delayed: was_delayed.clone(), asked_at: Timestamp::now(), object_uids };
         entries.put(key.clone(), entry);
         (lookup, was_delayed)
     }
@@ -99,12 +103,22 @@ impl<K: Hash + Eq + Clone, T: Send + Sync + 'static> Cache<K, T> {
         let (lookup, was_delayed) = self.join(key, object, ask);
         let Ok((_, presence)) = timeout_at(deadline, lookup).await else {
             return Arc::new(Presence::Unknown(match was_delayed.load(Ordering::Relaxed) {
-                true => Failure::new(Cause::Paced, "the read had to wait for our share of Azure's rate limit", ""),
-                false => Failure::new(Cause::Timeout, "Azure timed out: no answer in time", ""),
+                true => ApiError::new(
+                    ErrorKind::ClientThrottled,
+                    "the read had to wait for our share of Azure's rate limit",
+                    "",
+                ),
+                false => ApiError::new(
+                    ErrorKind::Timeout,
+                    "Azure timed out: it did not answer before the review's deadline",
+                    "",
+                ),
             }));
         };
-        // Our own refusals cost no budget, so enough of them could push out an answer that still stands.
-        if matches!(&*presence, Presence::Unknown(why) if matches!(why.cause, Cause::Paced | Cause::Throttled)) {
+        // Evict throttled reads first.
+        // They do not use up our rate limit, so enough of them could otherwise evict an answer that is still valid.
+        if matches!(&*presence, Presence::Unknown(why) if matches!(why.kind, ErrorKind::ClientThrottled | ErrorKind::Throttled))
+        {
             self.0.lock().demote(key);
         }
         presence
@@ -112,7 +126,7 @@ impl<K: Hash + Eq + Clone, T: Send + Sync + 'static> Cache<K, T> {
 }
 
 fn would_wait(azure: &dyn Azure, read: Operation, vm: Option<&Name>) -> bool {
-    azure.may(read, vm).is_err_and(|failure| failure.cause == Cause::Paced)
+    azure.may(read, vm).is_err_and(|error| error.kind == ErrorKind::ClientThrottled)
 }
 
 pub struct Lookups {
@@ -154,16 +168,16 @@ impl Lookups {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{cluster::wire, model::finding::Kind};
+    use crate::{cluster::wire, model::kind::Kind};
 
     #[tokio::test]
-    async fn no_number_of_refusals_displaces_an_answer() {
+    async fn throttled_reads_never_evict_a_cached_answer() {
         let object = serde_json::from_str(r#"{"metadata": {"name": "a"}}"#).unwrap();
-        let (cache, object) = (Cache::<usize, ()>::new(), wire::meta(object, Kind::Claim));
+        let (cache, object) = (Cache::<usize, ()>::new(), wire::meta(object, Kind::NodeClaim));
         let ask = async |key, presence: Presence<()>| {
-            cache.answer(&key, &object, Instant::now() + STANDS_FOR, |_| async { presence }.boxed()).await
+            cache.answer(&key, &object, Instant::now() + CACHED_FOR, |_| async { presence }.boxed()).await
         };
-        let refusal = || Presence::Unknown(Failure::new(Cause::Paced, "", ""));
+        let refusal = || Presence::Unknown(ApiError::new(ErrorKind::ClientThrottled, "", ""));
         ask(0, Presence::Exists(Ok(()))).await;
         for key in 1..=2 * CAPACITY.get() {
             ask(key, refusal()).await;
@@ -172,16 +186,16 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_deadline_that_passes_while_we_wait_for_our_own_rate_limit_is_not_blamed_on_azure() {
+    async fn a_deadline_that_passes_while_we_wait_for_our_own_rate_limit_is_not_an_azure_timeout() {
         let object = serde_json::from_str(r#"{"metadata": {"name": "a"}}"#).unwrap();
         let (cache, object) = (Cache::<bool, ()>::new(), wire::meta(object, Kind::Node));
-        for (waits, cause) in [(true, Cause::Paced), (false, Cause::Timeout)] {
+        for (waits, cause) in [(true, ErrorKind::ClientThrottled), (false, ErrorKind::Timeout)] {
             let ask = |was_delayed: Arc<AtomicBool>| {
                 was_delayed.store(waits, Ordering::Relaxed);
                 std::future::pending().boxed()
             };
-            let answer = cache.answer(&waits, &object, Instant::now() + secs(1), ask).await;
-            assert!(matches!(&*answer, Presence::Unknown(why) if why.cause == cause));
+            let answer = cache.answer(&waits, &object, Instant::now() + Duration::from_secs(1), ask).await;
+            assert!(matches!(&*answer, Presence::Unknown(why) if why.kind == cause));
         }
     }
 }

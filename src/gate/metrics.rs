@@ -1,4 +1,4 @@
-//! The gate's own figures. Every label is one of a closed set.
+//! The gate's own metrics. Every label has a fixed set of values.
 
 use std::time::Duration;
 
@@ -8,8 +8,11 @@ use prometheus_client::{
 };
 use tokio::runtime::Handle;
 
-use super::{body::Rejection, review::Decision, verdict::Reason};
-use crate::{admin::process, model::finding::Kind};
+use crate::{
+    admin::process,
+    gate::{body::Rejection, review::Decision, verdict::Reason},
+    model::kind::Kind,
+};
 
 type Counters<const LABELS: usize> = Family<[(&'static str, &'static str); LABELS], Counter>;
 
@@ -23,27 +26,32 @@ impl Metrics {
     pub fn register(registry: &mut Registry) -> Self {
         let buckets = [0.0005, 0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
         let this = Self { verdicts: Family::default(), duration: Histogram::new(buckets), rejected: Family::default() };
-        registry.register("gate_verdicts", "Reviews answered", this.verdicts.clone());
+        registry.register("gate_verdicts", "Admission reviews that the gate has answered", this.verdicts.clone());
         registry.register(
             "gate_verdict_duration_seconds",
             "Time from a review's arrival to its verdict",
             this.duration.clone(),
         );
-        registry.register("gate_rejected_requests", "Requests refused without a verdict", this.rejected.clone());
+        registry.register(
+            "gate_rejected_requests",
+            "Requests that the gate refused without a verdict",
+            this.rejected.clone(),
+        );
 
         process::on_scrape(registry, |scrape| {
             let alive = Handle::try_current().map_or(0, |runtime| runtime.metrics().num_alive_tasks());
             scrape.gauge(
                 "gate_tasks",
-                "Connections, lookups and other tasks that are alive.",
+                "Running tasks, such as connections and requests to Azure.",
                 alive.try_into().unwrap_or(i64::MAX),
             )
         });
-        // A series that first appears at 1 shows no increase, so its first event would fire no alert.
-        for kind in [Kind::Claim, Kind::Node] {
+        // Create every series at 0.
+        // One that first appears at 1 shows no increase, so its first event would fire no alert.
+        for kind in [Kind::NodeClaim, Kind::Node] {
             for reason in Reason::ALL.iter().copied() {
                 let decisions = match reason {
-                    Reason::Unknown | Reason::Settling | Reason::Paced => Decision::ALL,
+                    Reason::Unknown | Reason::Settling | Reason::RateLimited => Decision::ALL,
                     Reason::VmExists | Reason::Identity => &[Decision::Deny, Decision::WouldDeny],
                     _ => &[Decision::Allow],
                 };

@@ -1,4 +1,4 @@
-//! The gate: a validating admission webhook that lets Karpenter's finalizer go only when the VM is gone.
+//! The gate: a validating admission webhook that allows the removal of Karpenter's finalizer only when the VM is gone.
 
 mod body;
 mod connections;
@@ -16,48 +16,47 @@ use parking_lot::Mutex;
 pub use server::serve;
 use tokio::time::Instant;
 
-use self::{
-    lookup::Lookups,
-    verdict::{Change, Evidence, Policy, Step, Verdict},
-};
 use crate::{
     azure::Azure,
-    model::{
-        failure::{Cause, Failure},
-        id::Scope,
+    gate::{
+        lookup::Lookups,
+        verdict::{Change, Evidence, Policy, Step, Verdict},
     },
+    model::{error::ApiError, id::Scope, reason::ReasonCode},
 };
 
 pub struct Gate {
     policy: Policy,
     lookups: Lookups,
     scope: OnceLock<Scope>,
-    /// Why there is no scope, once finding it has failed.
-    trouble: Mutex<Option<Failure>>,
+    /// The latest error from finding the subscription and the node resource group.
+    scope_error: Mutex<Option<ApiError>>,
 }
 
 impl Gate {
     pub fn new(azure: Arc<dyn Azure>, policy: Policy) -> Self {
-        Self { policy, lookups: Lookups::new(azure), scope: OnceLock::new(), trouble: Mutex::default() }
+        Self { policy, lookups: Lookups::new(azure), scope: OnceLock::new(), scope_error: Mutex::default() }
     }
 
-    /// Until it has a scope, the gate knows of no VM whether it is gone.
-    pub fn set_scope(&self, scope: Result<Scope, Failure>) {
+    /// Sets the subscription and the node resource group.
+    /// Until it has them, the gate cannot confirm that any VM is gone.
+    pub fn set_scope(&self, scope: Result<Scope, ApiError>) {
         match scope {
             Ok(scope) => drop(self.scope.set(scope)),
-            Err(failure) => *self.trouble.lock() = Some(failure),
+            Err(failure) => *self.scope_error.lock() = Some(failure),
         }
     }
 
     /// Whether the first attempt to find the scope is still under way.
     pub fn is_starting(&self) -> bool {
-        self.scope.get().is_none() && self.trouble.lock().is_none()
+        self.scope.get().is_none() && self.scope_error.lock().is_none()
     }
 
-    /// The verdict on one update, asking Azure only what the verdict needs, and no later than `deadline`.
+    /// Returns the verdict on one update, no later than `deadline`. It asks Azure only for what the verdict needs.
     pub async fn judge(&self, change: &Change, deadline: Instant) -> Verdict {
-        let starting = || Failure::new(Cause::Other, "the gate is still finding its resource group", "");
-        let scope = self.scope.get().ok_or_else(|| self.trouble.lock().clone().unwrap_or_else(starting));
+        let starting =
+            || ApiError::other(ReasonCode::SettingUnknown, "the gate has not found the node resource group yet", "");
+        let scope = self.scope.get().ok_or_else(|| self.scope_error.lock().clone().unwrap_or_else(starting));
         let mut evidence = Evidence { scope, vm: None, machine: None };
         loop {
             match verdict::decide(change, &evidence, &self.policy) {

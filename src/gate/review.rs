@@ -1,4 +1,4 @@
-//! Reads an `AdmissionReview` and writes its answer. Pure.
+//! Reads an `AdmissionReview` and writes its answer. This module does no I/O.
 
 use serde::{
     Deserialize,
@@ -6,20 +6,22 @@ use serde::{
 };
 use serde_json::{Value, json};
 
-use super::{
-    shape,
-    verdict::{self, Change, Reason, Verdict},
-};
 use crate::{
     cluster::wire,
-    model::{Mode, finding::Kind, text, words},
+    gate::{
+        shape,
+        verdict::{self, Change, Reason, Verdict},
+    },
+    model::{Mode, kind::Kind},
+    util::{macros::words, text},
 };
 
 const API_VERSION: &str = "admission.k8s.io/v1";
 const KIND: &str = "AdmissionReview";
 /// The API server may cut a longer warning short.
 const WARNING_CHARS: usize = 256;
-/// Kubernetes has no longer name or UID. Ours outlive the body, in the answer and in the cache.
+/// No name or UID in Kubernetes is longer.
+/// We need the limit because the answer and the cache keep them after the body is freed.
 const LONGEST_NAME: usize = 253;
 
 #[derive(Deserialize)]
@@ -55,7 +57,7 @@ struct User {
 }
 
 words! {
-    /// A verdict, after the mode.
+    /// What the gate does with a verdict, given its mode.
     Decision { Allow = "allow", Deny = "deny", WouldDeny = "would_deny" }
 }
 
@@ -71,10 +73,10 @@ impl Decision {
 
 pub struct Review {
     uid: String,
-    /// For the record only: who asks changes no verdict.
+    /// Used only in logs and audit annotations. The verdict is the same for every user.
     pub user: String,
     pub is_dry_run: bool,
-    /// `None` for all but an UPDATE of a NodeClaim or a Node.
+    /// `None` unless the request is an UPDATE of a NodeClaim or a Node.
     pub change: Option<Change>,
 }
 
@@ -91,10 +93,10 @@ impl<Object: DeserializeOwned> Request<Object> {
         Ok(request)
     }
 
-    /// The kind of the object, if this is an update that concerns us.
+    /// The kind of the object, if this is an update that the gate checks.
     fn guarded(&self) -> Result<Option<Kind>, String> {
         match (self.operation.as_str(), self.resource.group.as_str(), self.resource.resource.as_str()) {
-            ("UPDATE", "karpenter.sh", "nodeclaims") => Ok(Some(Kind::Claim)),
+            ("UPDATE", "karpenter.sh", "nodeclaims") => Ok(Some(Kind::NodeClaim)),
             ("UPDATE", "", "nodes") => Ok(Some(Kind::Node)),
             ("UPDATE" | "CREATE" | "DELETE" | "CONNECT", ..) => Ok(None),
             (operation, ..) => Err(format!("request.operation is {operation:?}")),
@@ -104,7 +106,7 @@ impl<Object: DeserializeOwned> Request<Object> {
     /// Fails unless this is an update of a `kind`.
     fn update(mut self, kind: Kind, change: impl FnOnce([Object; 2]) -> Change) -> Result<Review, String> {
         if self.guarded()? != Some(kind) {
-            return Err(format!("it is no update of a {kind}"));
+            return Err(format!("it is not an update of a {kind}"));
         }
         let old = self.old_object.take().ok_or("request.oldObject is missing")?;
         let change = change([old, self.object.take().ok_or("request.object is missing")?]);
@@ -124,8 +126,8 @@ impl Review {
     pub fn parse(body: &[u8]) -> Result<Self, String> {
         let body = std::str::from_utf8(body).map_err(|_| "it is not UTF-8")?;
         shape::check(body).map_err(|why| why.to_string())?;
-        // A right guess reads the review in one pass. A wrong one fails, and costs only its time.
-        let guess = if body.contains(r#""resource":"nodes""#) { Kind::Node } else { Kind::Claim };
+        // Guess the kind, so that most reviews are parsed in one pass. A wrong guess fails, and costs only time.
+        let guess = if body.contains(r#""resource":"nodes""#) { Kind::Node } else { Kind::NodeClaim };
         Self::update_of(guess, body).or_else(|_| {
             let request = Request::<IgnoredAny>::read(body)?;
             request.guarded()?.map_or_else(|| Ok(request.review(None)), |kind| Self::update_of(kind, body))
@@ -135,7 +137,7 @@ impl Review {
     fn update_of(kind: Kind, body: &str) -> Result<Self, String> {
         match kind {
             Kind::Node => Request::read(body)?.update(kind, |sides| Change::Node(Box::new(sides.map(wire::node)))),
-            _ => Request::read(body)?.update(kind, |sides| Change::Claim(Box::new(sides.map(wire::claim)))),
+            _ => Request::read(body)?.update(kind, |sides| Change::NodeClaim(Box::new(sides.map(wire::claim)))),
         }
     }
 
@@ -145,13 +147,14 @@ impl Review {
         set("uid", json!(self.uid));
         set("allowed", json!(decision != Decision::Deny));
         if let (Some(message), Some(change)) = (&verdict.message, &self.change) {
+            let message = format!("[{}] {message}", verdict.reason.code());
             let warning = |prefix: &str| {
                 json!([text::clip(&text::excerpt(&format!("nodeclaim-guard{prefix} {message}")), WARNING_CHARS)])
             };
             match decision {
                 Decision::Allow => set("warnings", warning(":")),
                 Decision::WouldDeny => set("warnings", warning(" would deny this, but is in observe mode:")),
-                // Karpenter would take a 404 or a 409 for its own not-found or conflict.
+                // Use 403, because Karpenter would read a 404 as "object not found" and a 409 as a write conflict.
                 Decision::Deny => {
                     let message = format!("{message} {}", verdict::advice(verdict.reason, change.meta()));
                     set("status", json!({"code": 403, "reason": "Forbidden", "message": message}));

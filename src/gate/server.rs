@@ -1,4 +1,5 @@
-//! The HTTPS server. It speaks HTTP/1.1 only, as API servers do to webhooks, so one connection is one request.
+//! The HTTPS server.
+//! It uses only HTTP/1.1, as API servers do for webhooks, so a connection carries one request at a time.
 
 use std::{sync::Arc, time::Duration};
 
@@ -22,24 +23,25 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{
-    Gate, Metrics,
-    body::{Bodies, Rejection},
-    connections::{Connection, Connections},
-    review::{Decision, Review},
-    verdict::{Reason, Verdict},
-};
-use crate::model::{
-    Mode, text,
-    time::{self, secs},
+use crate::{
+    gate::{
+        Gate, Metrics,
+        body::{Bodies, Rejection},
+        connections::{Connection, Connections},
+        review::{Decision, Review},
+        verdict::{Reason, Verdict},
+    },
+    model::Mode,
+    util::{text, time},
 };
 
 /// How long reviews in flight may take after we stop listening.
-const DRAIN: Duration = secs(10);
-/// For the handshake and a first review.
-const PROBATION: Duration = secs(10);
-/// Above the API server's 90 s, so that it is the one to close an idle connection and no request meets our close.
-const IDLE: Duration = secs(120);
+const DRAIN: Duration = Duration::from_secs(10);
+/// How long a new connection has to finish the TLS handshake and send its first review.
+const TIME_FOR_FIRST_REVIEW: Duration = Duration::from_secs(10);
+/// Longer than the API server's idle timeout of 90 s.
+/// So the API server closes an idle connection first, and never sends a request on one that we are closing.
+const IDLE: Duration = Duration::from_secs(120);
 const LARGEST_HEAD: usize = 16 << 10;
 
 struct Server {
@@ -52,7 +54,8 @@ struct Server {
     closing: CancellationToken,
 }
 
-/// Serves until `delay` after `stopping`, which is the time that the API server needs to stop choosing us.
+/// Serves until `delay` has passed after `stopping`.
+/// The API server needs that time to stop sending reviews to this pod.
 pub async fn serve(
     listener: TcpListener,
     mut tls: rustls::ServerConfig,
@@ -68,12 +71,12 @@ pub async fn serve(
     let accepting = async {
         for number in 0_u64.. {
             let Ok((stream, _)) = listener.accept().await else {
-                // Most likely out of file descriptors.
+                // The process has most likely run out of file descriptors.
                 server.connections.evict();
                 sleep(Duration::from_millis(2)).await;
                 continue;
             };
-            tasks.spawn(server.clone().attend(number, stream, acceptor.clone(), router.clone()));
+            tasks.spawn(server.clone().serve_connection(number, stream, acceptor.clone(), router.clone()));
         }
     };
     tokio::select! {
@@ -89,26 +92,26 @@ pub async fn serve(
 }
 
 impl Server {
-    async fn attend(self: Arc<Self>, number: u64, stream: TcpStream, acceptor: TlsAcceptor, router: Router) {
+    async fn serve_connection(self: Arc<Self>, number: u64, stream: TcpStream, acceptor: TlsAcceptor, router: Router) {
         let (connection, made_room) = self.connections.admit(number);
         if made_room {
             self.metrics.rejected(Rejection::Overloaded);
         }
-        let on_probation = async {
-            sleep(PROBATION).await;
-            if connection.is_proven() {
+        let no_review_in_time = async {
+            sleep(TIME_FOR_FIRST_REVIEW).await;
+            if connection.has_carried_review() {
                 std::future::pending::<()>().await;
             }
         };
         tokio::select! {
-            _ = self.converse(stream, acceptor, router, &connection) => {}
-            () = on_probation => {}
+            _ = self.serve_requests(stream, acceptor, router, &connection) => {}
+            () = no_review_in_time => {}
             () = connection.evicted.cancelled() => {}
         }
         self.connections.forget(number);
     }
 
-    async fn converse(
+    async fn serve_requests(
         &self,
         stream: TcpStream,
         acceptor: TlsAcceptor,
@@ -124,7 +127,7 @@ impl Server {
         });
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(LARGEST_HEAD);
-        // Boxed, so that a connection that never finishes its handshake does not pay for it.
+        // This is boxed so that a connection that never finishes its handshake does not use the memory for it.
         let mut serving = Box::pin(http.serve_connection(TokioIo::new(stream), service));
         if self.closing.run_until_cancelled(serving.as_mut()).await.is_none() {
             serving.as_mut().graceful_shutdown();
@@ -149,7 +152,7 @@ async fn validate(
     body: Body,
 ) -> Response {
     let arrived = Instant::now();
-    // Its share stays taken until the verdict, for what is parsed out of it.
+    // The body's memory stays reserved until the verdict, to cover the objects that are parsed from it.
     let mut held = match server.bodies.read(body).await {
         Ok(held) => held,
         Err(rejection) => return server.reject(rejection, None),
@@ -158,7 +161,7 @@ async fn validate(
         Ok(review) => review,
         Err(why) => return server.reject(Rejection::Malformed, Some(&why)),
     };
-    connection.prove();
+    connection.note_review();
     let verdict = match &review.change {
         Some(change) => server.gate.judge(change, arrived + time_to_answer(query.as_deref())).await,
         None => Verdict { allowed: true, reason: Reason::Unrelated, message: None },
@@ -174,15 +177,17 @@ async fn validate(
     }
     let mut response = Json(review.answer(&verdict, decision)).into_response();
     if server.stopping.is_cancelled() {
-        // Moves the API server to another replica before this one goes.
+        // This makes the API server connect to another replica before this one stops.
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response
 }
 
-/// The API server rounds the `timeout` that it has left up to whole seconds, so up to one of them may be gone.
+/// The API server sends its remaining time as `timeout`, rounded up to whole seconds.
+/// So up to a second less may be left.
 fn time_to_answer(query: Option<&str>) -> Duration {
     let stated = query.into_iter().flat_map(|query| query.split('&')).find_map(|pair| pair.strip_prefix("timeout="));
-    let timeout = stated.and_then(|text| time::parse(text).ok()).unwrap_or(secs(10)).min(secs(30));
+    let timeout =
+        stated.and_then(|text| time::parse(text).ok()).unwrap_or(Duration::from_secs(10)).min(Duration::from_secs(30));
     timeout.saturating_sub(Duration::from_millis(1500)).max(timeout / 2)
 }

@@ -1,4 +1,5 @@
-//! Bounds what a body can cost once it is parsed: three bytes of `{},` in a list become a hundred in memory. Pure.
+//! Limits the memory that a body can use once it is parsed: the three bytes `{},` in a list become a hundred in memory.
+//! This module does no I/O.
 
 use std::fmt;
 
@@ -6,7 +7,8 @@ use serde::de::{Deserialize, Deserializer, Error, IgnoredAny, MapAccess, SeqAcce
 
 /// The longest list of a real Node is its 50 images.
 const MOST_ITEMS: usize = 10_000;
-/// A body up to this can't grow enough to matter, which spares usual reviews a second pass.
+/// A body up to this size cannot use enough memory to matter.
+/// It is not checked, so normal reviews are parsed only once.
 const HARMLESS: usize = 64 << 10;
 
 /// Refuses a large body with an overlong list, or nested past `serde_json`'s 128 levels.
@@ -14,7 +16,7 @@ pub fn check(body: &str) -> serde_json::Result<()> {
     if body.len() <= HARMLESS { Ok(()) } else { serde_json::from_str::<Bounded>(body).map(drop) }
 }
 
-/// Any JSON value, of which nothing is kept.
+/// Parses any JSON value and keeps nothing of it.
 struct Bounded;
 
 impl<'de> Deserialize<'de> for Bounded {

@@ -1,12 +1,14 @@
-//! VMs, NICs, disks and AKS Machines, trimmed to what a decision needs.
+//! VMs, NICs, disks and AKS Machines, with only the fields that a decision needs.
 
 use jiff::Timestamp;
 
-use super::{
-    failure::Failure,
-    id::{MachineId, Name, ResourceId},
-    naming::MachineShape,
-    words,
+use crate::{
+    model::{
+        error::ApiError,
+        id::{MachineId, Name, ResourceId},
+        naming::MachineShape,
+    },
+    util::macros::words,
 };
 
 words! {
@@ -19,17 +21,17 @@ words! {
     }
 }
 
-/// The tags that mean something to us.
+/// The tags that we read.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tags {
     pub cluster: Option<Name>,
     pub pool: Option<String>,
-    /// The claim, in Machine modes.
+    /// The name of the NodeClaim. Only the provision modes that use Machines set this tag.
     pub claim: Option<String>,
     pub keep: Option<String>,
 }
 
-/// A `provisioningState`: how the last operation went, which says nothing of health.
+/// A `provisioningState`. It is the result of the last operation, and says nothing about the resource's health.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Provisioning(pub String);
 
@@ -45,27 +47,41 @@ impl std::fmt::Display for Provisioning {
     }
 }
 
+/// Azure's error for a failed create of a VM or Machine. Either field may be empty.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AzureError {
+    pub code: String,
+    pub message: String,
+}
+
+impl std::fmt::Display for AzureError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let separator = if self.code.is_empty() || self.message.is_empty() { "" } else { ": " };
+        write!(f, "{}{separator}{}", self.code, self.message)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Vm {
     pub id: ResourceId,
-    /// `vmId`, which tells two VMs of one name apart.
-    pub incarnation: String,
+    /// `vmId`, which distinguishes two VMs that have the same name.
+    pub uid: String,
     pub tags: Tags,
     pub state: Provisioning,
     pub created: Option<Timestamp>,
     pub size: Option<String>,
-    /// Whether the answer had statuses. Only a direct GET has them, and so `power` and `error`.
+    /// Whether Azure's response had statuses. Only a direct GET returns them, and `power` and `error` come from them.
     pub has_statuses: bool,
     /// In lower case.
     pub power: Option<String>,
-    pub error: Option<String>,
-    /// Only a direct GET is sure to show extensions.
+    pub error: Option<AzureError>,
+    /// Whether the VM has the bootstrap extension. Only a direct GET is certain to show extensions.
     pub bootstrapped: bool,
-    /// Karpenter adds this extension last, so it has seen the create through.
+    /// Karpenter adds this extension last, so it shows that Karpenter finished the create.
     pub has_billing_extension: bool,
-    /// An extension with no name may be either of them.
+    /// An extension without a name may be the bootstrap or the billing extension.
     pub has_unnamed_extension: bool,
-    /// `None` if the answer had no storage profile.
+    /// `None` if Azure's response had no storage profile.
     pub data_disks: Option<Vec<DataDisk>>,
     pub nics: Vec<Name>,
     pub os_disk: Option<Name>,
@@ -77,7 +93,7 @@ pub struct DataDisk {
 }
 
 impl Vm {
-    /// A VM that Azure could not allocate has statuses, and no power state among them.
+    /// A VM that Azure could not allocate is not running: it has statuses, but none of them is a power state.
     pub fn may_be_running(&self) -> bool {
         let is_off = |power: &str| ["stopping", "stopped", "deallocating", "deallocated"].contains(&power);
         !self.has_statuses || self.power.as_deref().is_some_and(|power| !is_off(power))
@@ -87,7 +103,7 @@ impl Vm {
         matches!(self.power.as_deref(), Some("stopped" | "deallocated"))
     }
 
-    /// "Succeeded, running".
+    /// The provisioning state and the power state, such as "Succeeded, running".
     pub fn condition(&self) -> String {
         self.power.as_ref().map_or_else(|| self.state.to_string(), |power| format!("{}, {power}", self.state))
     }
@@ -97,10 +113,10 @@ impl Vm {
 pub struct Nic {
     pub id: ResourceId,
     /// `resourceGuid`.
-    pub incarnation: String,
+    pub uid: String,
     pub tags: Tags,
     pub state: Provisioning,
-    /// By a VM, a private endpoint, a private link service or a hosted workload.
+    /// Whether a VM, a private endpoint, a private link service or a hosted workload uses the NIC.
     pub in_use: bool,
     pub addresses: u32,
 }
@@ -109,12 +125,14 @@ pub struct Nic {
 pub struct Disk {
     pub id: ResourceId,
     /// `uniqueId`.
-    pub incarnation: String,
+    pub uid: String,
     pub tags: Tags,
     pub unattached: bool,
-    /// Made from an image to boot from, with none of the marks of a user's volume.
+    /// The disk has an OS type and was made from an image, and neither its name nor its tags mark it as a user's
+    /// volume.
     pub is_os_disk: bool,
     pub gib: u32,
+    pub created: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -126,15 +144,15 @@ pub struct Machine {
     pub resource: MachineResource,
     /// `kubernetes.nodeName`.
     pub node_name: Option<String>,
-    pub error: Option<String>,
+    pub error: Option<AzureError>,
 }
 
-/// What a Machine's `resourceId` says. No value of it shows that the Machine has no VM.
+/// What a Machine's `resourceId` refers to. None of these values proves that the Machine has no VM.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum MachineResource {
     Vm(ResourceId),
     NotGiven,
-    /// Such as an instance of a scale set.
+    /// It refers to something other than a VM, such as an instance of a scale set.
     Unrecognised,
 }
 
@@ -144,23 +162,24 @@ impl Machine {
         if let MachineResource::Vm(id) = &self.resource { Some(id) } else { None }
     }
 
-    /// Whether the Machine stands for the VM of this name. `None` if that cannot be told.
-    pub fn stands_for(&self, vm: &Name) -> Option<bool> {
+    /// Whether the VM with this name belongs to the Machine. `None` if we cannot tell.
+    pub fn owns_vm(&self, vm: &Name) -> Option<bool> {
         match &self.resource {
             MachineResource::Vm(id) => Some(id.name == *vm),
-            // The VM's name can still show that it is this Machine's.
+            // Without a `resourceId`, the VM's name can still show that the VM belongs to this Machine.
             MachineResource::NotGiven => MachineShape::parse(vm).filter(|it| it.machine == self.id.name).map(|_| true),
             MachineResource::Unrecognised => None,
         }
     }
 
-    /// Any state but the known ends counts, so that a new or missing one can't make a VM look gone.
+    /// Every state except the four below counts as being created, so that a new or missing state cannot make a VM look
+    /// gone.
     pub fn is_being_created(&self) -> bool {
         !["Succeeded", "Failed", "Canceled", "Deleting"].iter().any(|state| self.state.is(state))
     }
 
-    /// A Machine has no unique ID, but no two of one name were made at one instant.
-    pub fn incarnation(&self) -> String {
+    /// A Machine has no unique ID. But two Machines with the same name never have the same creation time.
+    pub fn uid(&self) -> String {
         format!("{}@{}", self.id.name.lower(), self.created.unwrap_or_default())
     }
 }
@@ -168,16 +187,16 @@ impl Machine {
 /// One of Azure's lists.
 #[derive(Clone, Debug)]
 pub struct Listing<T> {
-    /// Every page, or the reason why not.
-    pub items: Result<Vec<T>, Failure>,
+    /// The items of all pages, or the error that stopped the list.
+    pub items: Result<Vec<T>, ApiError>,
     /// The names of the items that could not be read.
     pub unreadable: Vec<String>,
-    /// What it cost, whether or not it arrived whole.
+    /// How many pages were read. They count against the rate limit even if the list then failed.
     pub pages: u32,
 }
 
 impl<T> Listing<T> {
-    pub fn of(items: Result<Vec<T>, Failure>) -> Self {
+    pub fn of(items: Result<Vec<T>, ApiError>) -> Self {
         Self { items, unreadable: Vec::new(), pages: 0 }
     }
 }

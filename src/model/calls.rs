@@ -1,11 +1,11 @@
-//! The calls that we make to Azure, as the rate budget, the ledger and the metrics name them.
+//! The names of our calls to Azure, which the rate limiter, the ledger and the metrics share.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{finding::Kind, words};
+use crate::{model::kind::Kind, util::macros::words};
 
 words! {
     Operation {
@@ -28,17 +28,17 @@ words! {
 
 impl Operation {
     pub const OF_GATE: &[Self] = &[Self::GetVm, Self::GetMachine];
-    /// All but the last, which is `doctor`'s.
+    /// Every operation except the last, which only `doctor` uses.
     pub const OF_REAPER: &[Self] = Self::ALL.split_at(Self::ALL.len() - 1).0;
 
-    /// The call that deletes a resource of this kind, if it is one of Azure's.
+    /// The call that deletes a resource of this kind. `None` for a Kubernetes object.
     pub fn deleting(kind: Kind) -> Option<Self> {
         match kind {
             Kind::Vm => Some(Self::DeleteVm),
             Kind::Machine => Some(Self::DeleteMachine),
             Kind::Nic => Some(Self::DeleteNic),
             Kind::Disk => Some(Self::DeleteDisk),
-            Kind::Claim | Kind::Node => None,
+            Kind::NodeClaim | Kind::Node => None,
         }
     }
 
@@ -48,7 +48,7 @@ impl Operation {
             Kind::Machine => Some(Self::ListMachines),
             Kind::Nic => Some(Self::ListNics),
             Kind::Disk => Some(Self::ListDisks),
-            Kind::Claim | Kind::Node => None,
+            Kind::NodeClaim | Kind::Node => None,
         }
     }
 
@@ -60,7 +60,7 @@ impl Operation {
         matches!(self, Self::DeleteVm | Self::DeleteNic | Self::DeleteDisk | Self::DeleteMachine)
     }
 
-    /// The action that a role must grant for it.
+    /// The action that an Azure role must grant for this operation.
     pub fn role_action(self) -> &'static str {
         match self {
             Self::GetVm | Self::ListVms => "Microsoft.Compute/virtualMachines/read",
@@ -86,7 +86,7 @@ words! {
         Denied = "denied",
         Failed = "failed",
         Timeout = "timeout",
-        Paced = "paced",
+        RateLimited = "paced",
     }
 }
 
@@ -104,12 +104,12 @@ words! {
     }
 }
 
-/// How much of the rate budget is spent. One CronJob run hands it to the next.
+/// How much of our share of the rate limits is used. The ledger passes this from one CronJob run to the next.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Spent {
-    /// When each limit's share will be whole again.
+pub struct RateUsage {
+    /// When our share of each limit will be fully refilled.
     pub refilled_at: BTreeMap<Limit, Timestamp>,
-    /// Where Azure has said `Retry-After`.
+    /// When Azure's `Retry-After` ends, for each operation that Azure has throttled.
     pub throttled_until: BTreeMap<Operation, Timestamp>,
 }

@@ -1,15 +1,17 @@
-//! NodeClaims, Nodes and NodePools, trimmed to what a decision needs.
+//! NodeClaims, Nodes and NodePools, with only the fields that a decision needs.
+
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::{
+use crate::model::{
     command::Command,
-    finding::Kind,
     id::{MachineId, Name, ProviderId, Scope},
     keys,
+    kind::Kind,
 };
 
-/// What claims and Nodes have in common.
+/// The metadata that NodeClaims and Nodes have in common.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Meta {
     pub kind: Kind,
@@ -19,8 +21,10 @@ pub struct Meta {
     pub created: Timestamp,
     pub deleting_since: Option<Timestamp>,
     pub finalizers: Vec<String>,
-    /// The NodePool. A standalone claim has none.
+    /// The NodePool. A standalone NodeClaim has none.
     pub pool: Option<String>,
+    /// From the label `node.kubernetes.io/instance-type`.
+    pub vm_size: Option<String>,
     /// The reason given in the override annotation, unless it is blank.
     pub overridden: Option<String>,
     pub keep: Option<String>,
@@ -44,7 +48,8 @@ impl Meta {
         Command::kubectl(&[verb, &self.kind.as_str().to_lowercase(), &self.name])
     }
 
-    /// Takes Karpenter's finalizer off past the gate, and leaves the VM alone.
+    /// The command that removes Karpenter's finalizer and sets the override, so that the gate allows it. It does not
+    /// delete the VM.
     pub fn override_command(&self, reason: &str) -> Command {
         let finalizers: Vec<_> = self.foreign_finalizers().collect();
         let patch =
@@ -58,14 +63,14 @@ impl Meta {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Claim {
+pub struct NodeClaim {
     pub meta: Meta,
     /// The group and kind of its `nodeClassRef`, if they are not Karpenter's. Karpenter ignores such a NodeClaim.
     pub other_provisioner: Option<String>,
     /// False after a restore from a backup, and until Karpenter first reconciles it.
     pub has_conditions: bool,
     pub provider_id: Option<ProviderId>,
-    /// The Machine annotation exactly as stored, and what it names.
+    /// The Machine annotation exactly as stored. `machine` is the ID parsed from it.
     pub machine_annotation: Option<String>,
     pub machine: Option<MachineId>,
     pub node_name: Option<String>,
@@ -77,33 +82,34 @@ pub struct Claim {
     /// `InstanceTerminating`, which Karpenter sets only after a delete that found the VM or Machine.
     pub terminating: Option<Timestamp>,
     pub volumes: Volumes,
-    /// Karpenter's words on why it has not launched.
+    /// Karpenter's message about why the NodeClaim has not launched.
     pub launch_error: Option<String>,
     pub create_timeout: Option<String>,
 }
 
-/// What Karpenter says of a deleting claim's volumes.
+/// The state of a deleting NodeClaim's volumes, from Karpenter's `VolumesDetached` condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Volumes {
-    Unsaid,
+    NoCondition,
     Awaited,
-    /// All but those of the pods that its drain leaves.
+    /// All volumes are detached, except those of the pods that Karpenter's drain does not evict.
     Detached,
-    /// The claim's `terminationGracePeriod` ran out.
-    GivenUp,
+    /// Karpenter stopped waiting, because the NodeClaim's `terminationGracePeriod` has passed.
+    GracePeriodElapsed,
 }
 
-impl Claim {
+impl NodeClaim {
     pub fn is_registered(&self) -> bool {
         self.registered.is_some() || self.node_name.is_some()
     }
 
-    /// Neither finished nor given up.
+    /// The NodeClaim has not registered yet, and is not deleting.
     pub fn is_creating(&self) -> bool {
         !self.meta.is_deleting() && !self.is_registered()
     }
 
-    /// The name that its VM has, or before the launch the one that direct modes will give it.
+    /// The name of the NodeClaim's VM. Before the launch, this is the name that Karpenter will use if it creates the VM
+    /// without a Machine.
     pub fn vm_name(&self) -> Option<Name> {
         match &self.provider_id {
             Some(id) => id.vm.clone(),
@@ -116,15 +122,15 @@ impl Claim {
 pub struct Node {
     pub meta: Meta,
     pub provider_id: Option<ProviderId>,
-    /// Where it has no providerID: its VM, if the Node's name shows that.
+    /// The name of the Node's VM, if the Node has no providerID and its own name identifies the VM.
     pub vm_by_name: Option<Name>,
     /// The NodeClaim in its owner references.
     pub owner: Option<String>,
-    /// A system Node of AKS Automatic, whose VM is in a subscription of Microsoft's.
+    /// Whether this is a system Node of AKS Automatic. The VM of such a Node is in Microsoft's subscription.
     pub is_hosted: bool,
     pub ready: bool,
-    /// Cordoned, or tainted by Karpenter's disruption.
-    pub fenced: bool,
+    /// The Node is cordoned, or has Karpenter's disruption taint.
+    pub cordoned_or_tainted: bool,
     pub made_by_karpenter: bool,
     /// From `status.volumesAttached`.
     pub volumes: Vec<String>,
@@ -136,7 +142,8 @@ impl Node {
         self.provider_id.as_ref().map_or(self.vm_by_name.as_ref(), |id| id.vm_in(scope))
     }
 
-    /// The subscription and resource group that this Node shows to be the cluster's.
+    /// The subscription and resource group in the Node's providerID. `None` for a Node that AKS hosts, because its VM
+    /// is not in the cluster's subscription.
     pub fn scope(&self) -> Option<&Scope> {
         self.provider_id.as_ref().filter(|_| !self.is_hosted)?.scope.as_ref()
     }
@@ -144,8 +151,11 @@ impl Node {
 
 /// The annotations on a NodePool's own metadata.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pool {
+pub struct NodePool {
     pub name: String,
     pub keep: Option<String>,
     pub create_timeout: Option<String>,
 }
+
+/// When each Node's Lease was last renewed, by the name of the Node.
+pub type Heartbeats = BTreeMap<String, Timestamp>;

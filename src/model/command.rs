@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::text;
+use crate::util::text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Program {

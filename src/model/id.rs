@@ -10,7 +10,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-/// One segment of a resource ID. It holds nothing that could end the segment or be decoded into something else.
+/// One segment of a resource ID. It has no character that could end a segment of a URL, or be decoded into another
+/// character.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Name {
@@ -172,7 +173,8 @@ impl fmt::Display for ResourceId {
     }
 }
 
-/// The AKS agent pool that holds Karpenter's Machines. Its scope is the cluster's group, not the node group.
+/// The AKS agent pool that holds Karpenter's Machines. Its scope is the cluster's resource group, not the node resource
+/// group.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MachinePool {
     pub scope: Scope,
@@ -212,14 +214,14 @@ impl fmt::Display for MachineId {
     }
 }
 
-/// What a NodeClaim or a Node says of its instance. Any text that is not empty is one.
+/// The providerID of a NodeClaim or a Node. Any text that is not empty is accepted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ProviderId {
-    /// Exactly as stored, because Karpenter compares it with letter case.
+    /// The text exactly as stored, because Karpenter's comparison is case-sensitive.
     pub text: String,
-    /// Where it lies in Azure. Scale set instances have one too.
+    /// The subscription and resource group of the instance. Scale set instances have them too.
     pub scope: Option<Scope>,
-    /// The VM's name, unless it is a scale set instance or no Azure VM at all.
+    /// The VM's name. `None` for a scale set instance, and for anything that is not an Azure VM.
     pub vm: Option<Name>,
 }
 

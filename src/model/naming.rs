@@ -1,6 +1,6 @@
 //! The names that Karpenter, and AKS on its behalf, give to VMs, NICs, disks and Nodes.
 
-use super::{azure::Tags, id::Name};
+use crate::model::{azure::Tags, id::Name};
 
 /// Kubernetes cuts a `generateName` to this length before it adds five random characters.
 const LONGEST_GENERATE_NAME: usize = 58;
@@ -41,7 +41,8 @@ fn is_dns_name(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte))
 }
 
-/// The name of the NodeClaim in `aks-<NodeClaim>`, which is what Karpenter calls all that it creates directly.
+/// The name of the NodeClaim in `aks-<NodeClaim>`. Karpenter uses that name for every resource that it creates without
+/// a Machine.
 pub fn claim_name_in(resource: &Name) -> Option<&str> {
     resource.lower().strip_prefix("aks-").filter(|claim| is_dns_name(claim))
 }
@@ -52,7 +53,7 @@ pub fn is_claim_name_of_pool(claim: &str, pool: &str) -> bool {
     claim.strip_prefix(&prefix).is_some_and(|suffix| suffix.len() == 5 && !suffix.contains('-'))
 }
 
-/// Whether the name follows the convention of another tool: AKS's own pools have eight digits in theirs, and the
+/// Whether the name follows the convention of another tool. Names in AKS's own agent pools have eight digits. The
 /// portal, the Azure CLI and Terraform add a word such as `nic` or `osdisk` to the name of the VM.
 pub fn follows_another_convention(resource: &Name) -> bool {
     let name = resource.lower();
@@ -61,8 +62,8 @@ pub fn follows_another_convention(resource: &Name) -> bool {
         || ["-nic", "vmnic", "-disk", "osdisk"].iter().any(|word| stem.ends_with(word))
 }
 
-/// If this is the VM of a Windows Machine, or its NIC or disk, the name of that VM. Such a name is too short to
-/// recognise, so the tag that names the NodeClaim has to be there too.
+/// The name of a Windows Machine's VM, if `resource` is that VM, its NIC or its disk. Such a name is too short to
+/// recognise by itself, so the resource must also have the tag that names the NodeClaim.
 pub fn windows_vm(resource: &Name, tags: &Tags) -> Option<Name> {
     let name = resource.lower();
     let vm = name.split(['_', '.']).next()?;
@@ -71,14 +72,15 @@ pub fn windows_vm(resource: &Name, tags: &Tags) -> Option<Name> {
     Name::new(vm).filter(|_| fits && tags.claim.is_some())
 }
 
-/// The name of a Windows VM's Machine: what follows `aks`, and the name of the agent pool if that is there.
+/// The name of a Windows VM's Machine. It is the VM's name without `aks`, and without the agent pool's name if that
+/// comes next.
 pub fn windows_machine(vm: &Name, agent_pool: &Name) -> Option<Name> {
     let rest = vm.lower().strip_prefix("aks")?.trim_start_matches('-');
     Name::new(rest.strip_prefix(agent_pool.lower()).unwrap_or(rest).trim_start_matches('-'))
 }
 
-/// The VM of a Node that has no providerID, if the Node is named as Karpenter's are. The Node of a scale set instance
-/// has no VM of its name, so Azure's 404 for any other name would prove nothing.
+/// The name of the VM of a Node that has no providerID, if the Node's name is one that Karpenter would give. Any other
+/// Node may be a scale set instance, which has no VM with the Node's name. Azure's 404 would then prove nothing.
 pub fn vm_of_node_name(node: &str, pool: Option<&str>, owner: Option<&str>) -> Option<Name> {
     let name = Name::new(node)?;
     let is_direct = |claim| owner == Some(claim) || pool.is_some_and(|pool| is_claim_name_of_pool(claim, pool));
@@ -125,7 +127,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_node_that_is_named_as_karpenters_gives_the_name_of_its_vm() {
+    fn a_nodes_name_identifies_its_vm_only_if_karpenter_would_give_that_name() {
         for (node, pool, owner, is_known) in [
             ("aks-web-x7k2p", Some("web"), None, true),
             ("aks-by-hand", None, Some("by-hand"), true),

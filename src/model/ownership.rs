@@ -1,15 +1,15 @@
-//! What is *ours*. A delete takes an [`Owned`], and only the checks here can make one.
+//! Checks whether an Azure resource is *ours*. A delete takes an [`Owned`], and only the checks here can make one.
 
-use super::{
+use crate::model::{
     azure::{Disk, Machine, Nic, Tags, Vm},
     command::Command,
-    finding::Kind,
     id::{MachineId, Name, ResourceId, ResourceType, Scope},
     keys,
+    kind::Kind,
     naming::{self, MachineShape},
 };
 
-/// Whether the name is one that Karpenter, or AKS for it, would have given a resource with these tags.
+/// Whether Karpenter, or AKS on its behalf, would have given this name to a resource with these tags.
 fn has_known_shape(id: &ResourceId, tags: &Tags, claim: Option<&str>) -> bool {
     let machines_vm = MachineShape::parse(&id.name).map(|shape| shape.vm).or(naming::windows_vm(&id.name, tags));
     if let Some(vm) = machines_vm {
@@ -31,7 +31,7 @@ fn shares_its_name_with_its_parts(vm: &Vm) -> bool {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NotOurs {
-    #[error("it lies outside this cluster")]
+    #[error("it is outside this cluster")]
     Elsewhere,
     #[error("it has no {} tag", keys::CLUSTER_TAG)]
     Untagged,
@@ -39,10 +39,18 @@ pub enum NotOurs {
     OtherCluster(Name),
     #[error("its name is not one that Karpenter is known to give")]
     UnknownShape,
-    #[error("it has no {} tag, and its NIC and OS disk do not have its name as Karpenter's do", keys::POOL_TAG)]
+    #[error("it has no {} tag, and its NIC and OS disk are not named as Karpenter names them", keys::POOL_TAG)]
     PartsNamedDifferently,
     #[error("it is in use, or is a user's volume")]
     Excluded,
+}
+
+impl NotOurs {
+    /// Whether the resource has this cluster's tag, and failed the check only because of its name or the names of its
+    /// NIC and OS disk.
+    pub fn is_unrecognised(&self) -> bool {
+        matches!(self, Self::UnknownShape | Self::PartsNamedDifferently)
+    }
 }
 
 /// This cluster's identity in Azure.
@@ -50,36 +58,37 @@ pub enum NotOurs {
 pub struct Owner<'a> {
     pub scope: &'a Scope,
     pub cluster: &'a Name,
-    /// The group of the AKS cluster itself, where its Machines are.
+    /// The resource group of the AKS cluster itself, which contains its Machines.
     pub cluster_group: Option<&'a Name>,
 }
 
 impl Owner<'_> {
-    /// `claim` only vouches for the shape of the name `aks-<claim>`. That it points at the VM proves nothing.
+    /// `claim` only makes `aks-<claim>` count as a known name. A NodeClaim that points to a VM does not make the VM
+    /// ours.
     pub fn vm(&self, vm: &Vm, claim: Option<&str>) -> Result<Owned, NotOurs> {
-        self.made(&vm.id, &vm.tags, claim)?;
+        self.check_scope_tag_and_name(&vm.id, &vm.tags, claim)?;
         if vm.tags.pool.is_none() && vm.tags.claim.is_none() && !shares_its_name_with_its_parts(vm) {
             return Err(NotOurs::PartsNamedDifferently);
         }
-        // Forcing skips the orderly shutdown, which disks that will be used again need.
+        // A forced delete skips the orderly shutdown. Data disks need that shutdown, because they will be used again.
         let force = vm.data_disks.as_ref().is_some_and(Vec::is_empty);
-        Ok(Owned::new(Target::Vm { id: vm.id.clone(), force }, &vm.incarnation))
+        Ok(Owned::new(Target::Vm { id: vm.id.clone(), force }, &vm.uid))
     }
 
     pub fn nic(&self, nic: &Nic) -> Result<Owned, NotOurs> {
         if nic.in_use {
             return Err(NotOurs::Excluded);
         }
-        self.made(&nic.id, &nic.tags, None)?;
-        Ok(Owned::new(Target::Nic(nic.id.clone()), &nic.incarnation))
+        self.check_scope_tag_and_name(&nic.id, &nic.tags, None)?;
+        Ok(Owned::new(Target::Nic(nic.id.clone()), &nic.uid))
     }
 
     pub fn disk(&self, disk: &Disk) -> Result<Owned, NotOurs> {
         if !disk.is_os_disk || !disk.unattached {
             return Err(NotOurs::Excluded);
         }
-        self.made(&disk.id, &disk.tags, None)?;
-        Ok(Owned::new(Target::Disk(disk.id.clone()), &disk.incarnation))
+        self.check_scope_tag_and_name(&disk.id, &disk.tags, None)?;
+        Ok(Owned::new(Target::Disk(disk.id.clone()), &disk.uid))
     }
 
     pub fn machine(&self, machine: &Machine) -> Result<Owned, NotOurs> {
@@ -90,19 +99,19 @@ impl Owner<'_> {
         if !in_our_cluster || machine.vm().is_some_and(|vm| vm.scope != *self.scope) {
             return Err(NotOurs::Elsewhere);
         }
-        self.tagged(&machine.tags)?;
-        Ok(Owned::new(Target::Machine(machine.id.clone()), &machine.incarnation()))
+        self.check_cluster_tag(&machine.tags)?;
+        Ok(Owned::new(Target::Machine(machine.id.clone()), &machine.uid()))
     }
 
-    fn made(&self, id: &ResourceId, tags: &Tags, claim: Option<&str>) -> Result<(), NotOurs> {
+    fn check_scope_tag_and_name(&self, id: &ResourceId, tags: &Tags, claim: Option<&str>) -> Result<(), NotOurs> {
         if id.scope != *self.scope {
             return Err(NotOurs::Elsewhere);
         }
-        self.tagged(tags)?;
+        self.check_cluster_tag(tags)?;
         if has_known_shape(id, tags, claim) { Ok(()) } else { Err(NotOurs::UnknownShape) }
     }
 
-    fn tagged(&self, tags: &Tags) -> Result<(), NotOurs> {
+    fn check_cluster_tag(&self, tags: &Tags) -> Result<(), NotOurs> {
         match &tags.cluster {
             Some(cluster) if cluster == self.cluster => Ok(()),
             Some(other) => Err(NotOurs::OtherCluster(other.clone())),
@@ -115,20 +124,20 @@ impl Owner<'_> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Owned {
     target: Target,
-    incarnation: String,
+    uid: String,
 }
 
 impl Owned {
-    fn new(target: Target, incarnation: &str) -> Self {
-        Self { target, incarnation: incarnation.to_owned() }
+    fn new(target: Target, uid: &str) -> Self {
+        Self { target, uid: uid.to_owned() }
     }
 
     pub fn target(&self) -> &Target {
         &self.target
     }
 
-    pub fn incarnation(&self) -> &str {
-        &self.incarnation
+    pub fn uid(&self) -> &str {
+        &self.uid
     }
 }
 
@@ -157,7 +166,7 @@ impl Target {
         }
     }
 
-    /// The command with which a person deletes it.
+    /// The command that a person can run to delete the resource.
     pub fn delete_command(&self) -> Command {
         let command = match self {
             Self::Vm { id, .. } => Command::az(&["vm", "delete", "--yes", "--ids", &id.to_string()]),

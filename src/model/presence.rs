@@ -1,21 +1,24 @@
-//! The one definition of *gone*, for gate and reaper alike.
+//! The definition of *gone*, which the gate and the reaper share.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{cluster::Claim, failure::Failure, id::MachineId, time};
+use crate::{
+    model::{cluster::NodeClaim, error::ApiError, id::MachineId},
+    util::time,
+};
 
-/// What a direct GET says of a resource.
+/// The result of a direct GET of a resource.
 #[derive(Clone, Debug)]
 pub enum Presence<T> {
-    /// The status alone shows this, so it holds even where the body could not be read.
-    Exists(Result<T, Failure>),
+    /// The HTTP status shows that the resource exists, even if the body could not be read.
+    Exists(Result<T, ApiError>),
     Gone(Proof),
-    Unknown(Failure),
+    Unknown(ApiError),
 }
 
-/// Azure's own word that a resource is not there.
+/// Azure's answer that a resource does not exist.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Proof {
     code: &'static str,
@@ -23,49 +26,50 @@ pub struct Proof {
 }
 
 impl Proof {
-    /// The only way to a proof. Every other 404 is about the group, the subscription or a proxy.
+    /// This is the only way to make a proof. Any other 404 is about the resource group or the subscription, or comes
+    /// from a proxy.
     pub fn from_answer(status: u16, code: &str, at: Timestamp) -> Option<Self> {
         let code = ["ResourceNotFound", "NotFound"].into_iter().find(|known| known.eq_ignore_ascii_case(code))?;
         (status == 404).then_some(Self { code, at })
     }
 
-    /// By Azure's clock.
+    /// When Azure answered, by Azure's clock.
     pub fn at(&self) -> Timestamp {
         self.at
     }
 
-    /// Why this proof may not be the last word on the VM of `claim`.
-    pub fn doubt<'a>(&self, claim: &'a Claim, settle: Duration) -> Option<Doubt<'a>> {
-        // The gate keeps an answer for a while, and the NodeClaim may have registered since.
+    /// Why the VM of `claim` may still appear in spite of this 404.
+    pub fn caveat<'a>(&self, claim: &'a NodeClaim, settle: Duration) -> Option<Caveat<'a>> {
+        // The gate caches Azure's answers, so the NodeClaim may have registered after this one.
         if claim.is_registered() && claim.registered.is_none_or(|registered| self.at >= registered) {
             return None;
         }
         let launched = claim.launched.filter(|launched| !time::is_far_ahead(*launched, self.at));
         let until = time::after(launched.unwrap_or(claim.meta.created), settle);
         if self.at < until && !self.follows_delete_of(claim) {
-            return Some(Doubt::Settling { until });
+            return Some(Caveat::Settling { until });
         }
-        claim.machine_annotation.as_ref().map(|_| Doubt::WhileCreating(claim.machine.as_ref()))
+        claim.machine_annotation.as_ref().map(|_| Caveat::WhileCreating(claim.machine.as_ref()))
     }
 
     /// Whether Karpenter had already found and deleted the VM or Machine of `claim` when Azure gave this answer.
-    pub fn follows_delete_of(&self, claim: &Claim) -> bool {
+    pub fn follows_delete_of(&self, claim: &NodeClaim) -> bool {
         claim.terminating.is_some_and(|terminating| self.at >= terminating)
     }
 }
 
 impl std::fmt::Display for Proof {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "404 {} at {}", self.code, time::whole(self.at))
+        write!(f, "404 {} at {}", self.code, time::whole_seconds(self.at))
     }
 }
 
-/// The VM of a claim that never registered may be yet to appear.
+/// Why the VM of a NodeClaim that never registered may still appear.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Doubt<'a> {
-    /// Azure can deny a new VM for a minute or more.
+pub enum Caveat<'a> {
+    /// Azure can answer 404 for a new VM for a minute or more.
     Settling { until: Timestamp },
-    /// The proof stands unless this Machine is still being created. `None` if the annotation cannot be read.
+    /// The VM is gone unless this Machine is still being created. `None` if the Machine annotation cannot be parsed.
     WhileCreating(Option<&'a MachineId>),
 }
 

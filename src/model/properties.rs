@@ -1,10 +1,15 @@
 //! Property tests of the parsers that we wrote.
 
+use std::time::Duration;
+
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use super::{id::*, naming::MachineShape, text, time};
+use crate::{
+    model::{id::*, naming::MachineShape},
+    util::{text, time},
+};
 
-/// Seeded, so that a failure is the same failure everywhere.
+/// Uses a fixed seed, so that a failure can be reproduced on any machine.
 pub fn seeded() -> ProptestConfig {
     ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
 }
@@ -52,7 +57,7 @@ proptest! {
     }
 
     #[test]
-    fn a_name_cannot_escape_its_place_in_a_url(text in r"([a-z./\\?#%@:; \t\né]|%2e|%2F|\.\.){0,6}|\PC{0,8}") {
+    fn a_name_stays_one_segment_of_a_url(text in r"([a-z./\\?#%@:; \t\né]|%2e|%2F|\.\.){0,6}|\PC{0,8}") {
         if let Some(name) = Name::new(&text) {
             let url = url::Url::parse(&format!("https://arm.invalid/a/{name}/b")).unwrap();
             let segments: Vec<_> = url.path_segments().unwrap().collect();
@@ -72,12 +77,12 @@ proptest! {
     #[test]
     fn a_duration_is_the_sum_of_its_parts(h in 0..999_u64, m in 0..999_u64, s in 0..999_u64, space in " ?", bits: u64) {
         let text = recase(&format!("{space}{h}{space}h{space}{m}{space}min{space}{s}s\n"), bits);
-        prop_assert_eq!(time::parse(&text), Ok(time::secs(h * 3600 + m * 60 + s)));
+        prop_assert_eq!(time::parse(&text), Ok(Duration::from_secs(h * 3600 + m * 60 + s)));
     }
 
     #[test]
-    fn a_shown_duration_reads_back(seconds in 0..3600_u64) {
-        prop_assert_eq!(time::parse(&time::show(time::secs(seconds))), Ok(time::secs(seconds)));
+    fn a_printed_duration_parses_to_the_same_value(seconds in 0..3600_u64) {
+        prop_assert_eq!(time::parse(&time::show(Duration::from_secs(seconds))), Ok(Duration::from_secs(seconds)));
     }
 
     #[test]

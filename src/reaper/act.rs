@@ -1,79 +1,63 @@
-//! Acts on what is due, each after its last look, and leaves an Event and a log line.
+//! Step 4, act: carries out each due action once it is confirmed, and leaves an Event and a log line.
 
 use std::collections::BTreeMap;
 
 use futures::{StreamExt, future::join_all, stream};
 use tokio::time::Instant;
 
-use super::{
-    Reaper,
-    evidence::{Gap, Looks},
-    last_look::{Recent, Seen},
-    ledger::{self, Controls, Entry, history::Fate},
-    survey::Survey,
-};
 use crate::{
     cluster::{Event, Regarding},
+    facts::{Missing, ReadCache},
+    ledger::{self, Entry, controls::Controls},
     model::{
         calls::Operation,
         cluster::Meta,
-        failure::{Cause, Failure},
-        finding::{Action, Finding, Kind},
+        error::{ApiError, ErrorKind},
+        kind::Kind,
+        reason::Notice,
     },
+    plan::{
+        observation::Observation,
+        record::{Attempt, Outcome},
+    },
+    reaper::{
+        Reaper,
+        confirm::{Confirmed, RecentLists},
+    },
+    rules::finding::{Action, Finding},
 };
 
 const CLUSTER_ACTIONS_AT_ONCE: usize = 8;
 
-pub enum Outcome {
-    /// The finding as the last look saw it, and what was done.
-    Done(Box<Finding>, String),
-    Failed(Box<Finding>, Failure),
-    /// The last look found a reason to keep it.
-    Exempt(Box<Finding>),
-    Contradicted(Fate),
-    Unverified(Failure),
-    Paused(String),
-    /// Azure has just refused a delete of this kind.
-    Refused,
-    Later(&'static str),
-}
-
-pub struct Acted {
-    pub key: String,
-    pub outcome: Outcome,
-    pub looks: Looks,
-    /// Something that went wrong beside the action.
-    pub trouble: Option<String>,
-}
-
-/// One round of actions.
+/// The actions of one sweep.
 pub struct Round<'a> {
     pub reaper: &'a Reaper,
-    pub survey: &'a Survey,
+    pub observation: &'a Observation,
     /// `None` where there is no ledger to read the pause from.
     pub ledger_uid: Option<String>,
     /// No action starts after this.
     pub deadline: Instant,
-    pub on_each: &'a (dyn Fn(&Acted) + Sync),
+    pub on_each: &'a (dyn Fn(&Attempt) + Sync),
 }
 
 impl Round<'_> {
-    /// Writes to the cluster go several at once. Azure's deletes go one at a time for each kind, so that a refusal
-    /// costs one call.
-    pub async fn run(&self, due: Vec<(String, Entry)>) -> Vec<Acted> {
-        let recent = &Recent::default();
+    /// Several writes to the cluster run at once. Deletes in Azure run one at a time for each kind of resource, so that a
+    /// missing right costs only one call.
+    pub async fn run(&self, due: Vec<(String, Entry)>) -> Vec<Attempt> {
+        let recent = &RecentLists::default();
         let mut lanes = BTreeMap::<Option<Kind>, Vec<_>>::new();
         due.into_iter().for_each(|(key, entry)| lanes.entry(entry.deletes).or_default().push((key, entry)));
         let cluster = stream::iter(lanes.remove(&None).unwrap_or_default())
-            .map(|(key, entry)| self.one(key, entry, recent, None))
+            .map(|(key, entry)| self.one(key, entry, recent, false))
             .buffer_unordered(CLUSTER_ACTIONS_AT_ONCE)
             .collect::<Vec<_>>();
         let azure = join_all(lanes.into_values().map(|lane| async move {
             let (mut all, mut is_refused) = (Vec::new(), false);
             for (key, entry) in lane {
-                let acted = self.one(key, entry, recent, is_refused.then_some(Outcome::Refused)).await;
-                is_refused |= matches!(&acted.outcome, Outcome::Failed(_, failure) if failure.cause == Cause::Denied);
-                all.push(acted);
+                let attempt = self.one(key, entry, recent, is_refused).await;
+                is_refused |=
+                    matches!(&attempt.outcome, Outcome::Failed(_, failure) if failure.kind == ErrorKind::Denied);
+                all.push(attempt);
             }
             all
         }));
@@ -81,79 +65,77 @@ impl Round<'_> {
         cluster.into_iter().chain(azure.into_iter().flatten()).collect()
     }
 
-    async fn one(&self, key: String, entry: Entry, recent: &Recent, foregone: Option<Outcome>) -> Acted {
-        let mut acted = Acted { key, outcome: Outcome::Refused, looks: Looks::default(), trouble: None };
-        acted.outcome = match foregone {
-            Some(outcome) => outcome,
-            None => match self.obstacle(&entry).await {
-                Some(outcome) => outcome,
-                None => self.look_and_act(&entry, recent, &mut acted).await,
-            },
+    async fn one(&self, key: String, entry: Entry, recent: &RecentLists, is_refused: bool) -> Attempt {
+        let (mut reads, mut other_error) = (ReadCache::default(), None);
+        let confirmed = match if is_refused { Some(Outcome::Refused) } else { self.obstacle(&entry).await } {
+            Some(outcome) => Err(outcome),
+            None => self.reaper.confirm((&key, &entry), self.observation, recent, &mut reads).await,
         };
-        (self.on_each)(&acted);
-        acted
+        let outcome = match confirmed {
+            Ok(confirmed) => self.act(&confirmed, &mut other_error).await,
+            Err(outcome) => outcome,
+        };
+        let attempt = Attempt { key, outcome, reads, other_error };
+        (self.on_each)(&attempt);
+        attempt
     }
 
-    /// What makes a last look pointless.
+    /// Why the action cannot run now, so that no reads are wasted on confirming it.
     async fn obstacle(&self, entry: &Entry) -> Option<Outcome> {
         if Instant::now() >= self.deadline {
-            return Some(Outcome::Later("this sweep's time for actions is up"));
+            return Some(Outcome::Later("this sweep has run out of time for actions"));
         }
         if let Some(Err(failure)) =
             entry.deletes.and_then(Operation::deleting).map(|delete| self.reaper.azure.may(delete, None))
         {
-            return Some(unverified(Gap::from(&failure)));
+            return Some(Missing::from(&failure).into());
         }
         self.ledger_uid.as_ref()?;
         // Someone who pauses the reaper expects it to stop now, not after this sweep.
-        match self.reaper.cluster.record_annotations(ledger::NAME).await {
+        match self.reaper.cluster.config_map_annotations(ledger::NAME).await {
             Ok(annotations) => Controls::read(&annotations, self.reaper.cluster.now()).paused.map(Outcome::Paused),
             Err(failure) => Some(Outcome::Unverified(failure)),
         }
     }
 
-    async fn look_and_act(&self, entry: &Entry, recent: &Recent, acted: &mut Acted) -> Outcome {
-        let seen;
-        (seen, acted.looks) = self.reaper.last_look(&acted.key, entry, self.survey, recent).await;
-        let finding = match seen {
-            Seen::Confirmed(finding) => finding,
-            Seen::Contradicted(fate) => return Outcome::Contradicted(fate),
-            Seen::Unverified(gap) => return unverified(gap),
-        };
-        let Some(action) = finding.action.as_ref().filter(|_| finding.exemption.is_none()) else {
-            return Outcome::Exempt(finding);
-        };
+    async fn act(&self, confirmed: &Confirmed, other_error: &mut Option<Notice>) -> Outcome {
+        let (finding, action) = (Box::new(confirmed.finding().clone()), confirmed.action());
         let result = match action {
-            Action::Release(objects) => self.release(objects, &finding, &mut acted.trouble).await,
+            Action::Release(objects) => self.release(objects, &finding, other_error).await,
             Action::DeleteObject(object) => self.reaper.cluster.delete(object).await.map(drop),
             Action::DeleteResource(owned) => self.reaper.azure.delete(owned).await,
         };
-        let (what, subject) = (describe(action), &finding.subject);
+        let ((to_do, done), subject, evidence) = (describe(action), &finding.subject, &finding.problem.message);
         let (message, is_warning) = match &result {
-            // A precondition failed, which is the last look at work.
-            Err(failure) if failure.cause == Cause::Conflict && entry.deletes.is_none() => {
-                return Outcome::Later("it changed after the last look");
+            // A precondition of the write failed, as it should when the object has changed.
+            Err(failure) if failure.kind == ErrorKind::Conflict && finding.deletes().is_none() => {
+                return Outcome::Later("the object changed after it was checked");
             }
-            Err(failure) if failure.cause == Cause::Paced => return unverified(Gap::Deferred),
-            Err(failure) => (format!("Could not {}: {failure}. {}", what.0, finding.message), true),
-            Ok(()) => (format!("{}. {}", what.1, finding.message), false),
+            Err(failure) if failure.kind == ErrorKind::ClientThrottled => return Missing::Deferred.into(),
+            Err(failure) => (format!("Could not {to_do}: {failure}. {evidence}"), true),
+            Ok(()) => (format!("{done}. {evidence}"), false),
         };
         tracing::info!(
             rule = %finding.rule, kind = %subject.kind, name = subject.name.as_str(), id = finding.id.as_deref(),
-            action = what.0.as_str(), error = result.as_ref().err().map(ToString::to_string).as_deref(),
-            evidence = finding.message.as_str(), "{}", if is_warning { "action failed" } else { "acted" }
+            action = to_do.as_str(), error = result.as_ref().err().map(ToString::to_string).as_deref(),
+            evidence = evidence.as_str(), "{}", if is_warning { "action failed" } else { "acted" }
         );
         if let Err(failure) = self.publish(&finding, message, is_warning).await {
-            acted.trouble.get_or_insert(format!("cannot record an Event: {failure}"));
+            other_error.get_or_insert(failure.notice(format!("cannot record an Event: {failure}")));
         }
         match result {
-            Ok(()) => Outcome::Done(finding, what.1),
+            Ok(()) => Outcome::Done(finding, done),
             Err(failure) => Outcome::Failed(finding, failure),
         }
     }
 
-    async fn release(&self, objects: &[Meta], finding: &Finding, trouble: &mut Option<String>) -> Result<(), Failure> {
-        let (cluster, reason) = (&self.reaper.cluster, format!("{}: {}", finding.rule, finding.message));
+    async fn release(
+        &self,
+        objects: &[Meta],
+        finding: &Finding,
+        other_error: &mut Option<Notice>,
+    ) -> Result<(), ApiError> {
+        let (cluster, reason) = (&self.reaper.cluster, format!("{}: {}", finding.rule, finding.problem.message));
         for object in objects {
             let releasing = async {
                 let left = if object.is_deleting() { Some(object.clone()) } else { cluster.delete(object).await? };
@@ -163,9 +145,10 @@ impl Round<'_> {
                 }
             };
             match releasing.await {
-                // AKS Automatic may refuse every write to a Node. The proof holds for the claim all the same.
+                // AKS Automatic may refuse every write to a Node. The NodeClaim can still be released.
                 Err(failure) if failure.is_refusal() && object.kind != finding.subject.kind => {
-                    *trouble = Some(format!("cannot release the dead Node {}: {failure}", object.name));
+                    *other_error =
+                        Some(failure.notice(format!("cannot release the dead Node {}: {failure}", object.name)));
                 }
                 other => other?,
             }
@@ -173,34 +156,26 @@ impl Round<'_> {
         Ok(())
     }
 
-    async fn publish(&self, finding: &Finding, message: String, is_warning: bool) -> Result<(), Failure> {
-        let (subject, cluster) = (&finding.subject, &self.survey.cluster);
+    async fn publish(&self, finding: &Finding, message: String, is_warning: bool) -> Result<(), ApiError> {
+        let (subject, cluster) = (&finding.subject, &self.observation.cluster);
         let object = match subject.kind {
-            Kind::Claim => cluster.claim(&subject.name).map(|claim| &claim.meta),
+            Kind::NodeClaim => cluster.claim(&subject.name).map(|claim| &claim.meta),
             Kind::Node => cluster.node(&subject.name).map(|node| &node.meta),
             _ => None,
         };
         let regarding = match object {
             Some(object) => Regarding::Object(object.clone()),
-            None => Regarding::Record { name: ledger::NAME, uid: self.ledger_uid.clone().unwrap_or_default() },
+            None => Regarding::ConfigMap { name: ledger::NAME, uid: self.ledger_uid.clone().unwrap_or_default() },
         };
-        // The variant's name is the rule in CamelCase, as Kubernetes likes its reasons.
         self.reaper
             .cluster
-            .publish(Event { regarding, reason: format!("{:?}", finding.rule), message, is_warning })
+            .publish(Event { regarding, reason: finding.rule.code().to_string(), message, is_warning })
             .await
     }
 }
 
-fn unverified(gap: Gap) -> Outcome {
-    match gap {
-        Gap::Unknown(failure) => Outcome::Unverified(failure),
-        Gap::Deferred | Gap::Need(_) => Outcome::Later("our share of Azure's rate limit is spent for now"),
-    }
-}
-
-/// The action as something to do, and as something done.
-pub fn describe(action: &Action) -> (String, String) {
+/// The action in words, such as ("delete Node a", "Deleted Node a").
+fn describe(action: &Action) -> (String, String) {
     let named = |object: &Meta| format!("{} {}", object.kind, object.name);
     let (verb, past, what) = match action {
         Action::Release(objects) => {

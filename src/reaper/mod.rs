@@ -1,45 +1,46 @@
-//! The reaper: finishes what Karpenter dropped.
+//! The reaper finishes the clean-up that Karpenter has dropped. This module does all the I/O of a sweep.
 //!
-//! A sweep observes ([`survey`]), decides ([`rules`], [`plan`]), looks once more ([`last_look`]), acts ([`act`]) and
-//! records ([`ledger`]). [`sweep`] puts the steps together.
+//! [`sweep`] runs the five steps:
+//!
+//! 1. [`observe`] reads Azure and the cluster, and runs the rules on what it read.
+//! 2. [`crate::plan::decide`] compares the findings with the ledger, and decides which are due.
+//! 3. [`confirm`] runs the rule of a due finding again, on fresh reads.
+//! 4. [`act`] carries out what was confirmed. No other code deletes or patches a NodeClaim, a Node or an Azure resource.
+//! 5. [`crate::plan::record`] puts the outcomes into the ledger, and [`store`] saves it.
 
-pub mod act;
-pub mod evidence;
-mod fate;
-pub mod gather;
-mod last_look;
-pub mod ledger;
-pub mod plan;
-pub mod policy;
-mod record;
+mod act;
+mod confirm;
+pub mod fetch;
+pub mod observe;
 mod release;
-pub mod report;
-pub mod rules;
-mod safety;
-pub mod settings;
-pub mod survey;
+pub mod store;
 pub mod sweep;
 mod watch;
 
 use std::{sync::Arc, time::Duration};
 
-use self::{policy::Policy, settings::Given};
 use crate::{
-    azure::{Allowance, Azure},
+    azure::{Azure, RateShare},
     cluster::{Cluster, lease::LeaseError},
-    model::{
-        failure::{Cause, Failure},
-        time,
+    config::{
+        policy::Policy,
+        settings::{Flags, ScopeError},
     },
+    ledger,
+    model::{
+        error::{ApiError, ErrorKind},
+        reason::{Notice, ReasonCode},
+    },
+    util::time,
 };
 
 pub struct Reaper {
     pub azure: Arc<dyn Azure>,
     pub cluster: Arc<dyn Cluster>,
-    pub given: Given,
+    pub flags: Flags,
     pub policy: Policy,
-    pub allowance: Allowance,
-    /// Where the ledger is, for the commands that we print.
+    pub rate_share: RateShare,
+    /// The namespace of the ledger, for the commands that we print.
     pub namespace: String,
     /// This process's name on a Lease.
     pub holder: String,
@@ -47,13 +48,13 @@ pub struct Reaper {
     pub is_unattended: bool,
 }
 
-/// Why a sweep could not be made at all.
+/// Why a sweep could not run at all.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Settings(#[from] settings::Unsettled),
+    Settings(#[from] ScopeError),
     #[error(
-        "the ledger {name} has format {0}, and this version knows only {known}: it is left as it is. Run a newer \
+        "the ledger {name} has format {0}, and this version knows only {known}: it was not changed. Run a newer \
          nodeclaim-guard, or delete that ConfigMap to start again",
         name = ledger::NAME,
         known = ledger::FORMAT
@@ -62,7 +63,7 @@ pub enum Error {
     #[error("the namespace {0} does not exist: create it, or pass --namespace. Is this the right cluster?")]
     NoNamespace(String),
     #[error("cannot {0}: {1}")]
-    Cluster(&'static str, Failure),
+    Cluster(&'static str, ApiError),
     #[error(transparent)]
     Lease(#[from] LeaseError),
     #[error("the sweep did not end within {}: raise --sweep-timeout if this repeats", time::show(*.0))]
@@ -70,11 +71,24 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether trying again is of no use until a person changes something.
+    pub fn notice(&self) -> Notice {
+        let code = match self {
+            Self::Settings(ScopeError::WrongCluster { .. }) => ReasonCode::WrongCluster,
+            Self::Settings(ScopeError::Ambiguous { .. }) => ReasonCode::AmbiguousSetting,
+            Self::NewerLedger(_) => ReasonCode::LedgerTooNew,
+            Self::NoNamespace(_) => ReasonCode::NamespaceMissing,
+            Self::Cluster(_, error) | Self::Lease(LeaseError::Failed(_, error)) => error.code,
+            Self::Lease(_) => ReasonCode::LeaseUnavailable,
+            Self::Deadline(_) => ReasonCode::SweepTimedOut,
+        };
+        code.with(self.to_string())
+    }
+
+    /// Whether every retry will fail until a person changes something.
     pub fn is_configuration(&self) -> bool {
         match self {
             Self::Settings(_) | Self::NewerLedger(_) | Self::NoNamespace(_) => true,
-            Self::Cluster(doing, failure) => *doing == survey::LIST_CLAIMS && failure.cause == Cause::Missing,
+            Self::Cluster(doing, error) => *doing == observe::LIST_CLAIMS && error.kind == ErrorKind::NotFound,
             Self::Lease(_) | Self::Deadline(_) => false,
         }
     }

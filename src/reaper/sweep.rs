@@ -1,41 +1,45 @@
-//! One sweep, from the Lease to the ledger.
+//! One sweep: takes the Lease, then observes, decides, confirms, acts and records.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::{
-    Error, Reaper,
-    act::Round,
-    ledger::{Entry, Inventoried, Ledger, Store, summary::bump},
-    plan::{self, Circumstances, Step},
-    record::Recorder,
-    report::Report,
-    survey::{Carried, Purpose, Survey},
-};
 use crate::{
     cluster::lease::{Lease, LeaseError},
+    ledger::LastListing,
     model::{
         calls::{CallCounts, Operation},
-        failure::Cause,
-        finding::{Kind, Rule},
-        time::secs,
+        error::ErrorKind,
+        kind::Kind,
+    },
+    plan::{
+        decide::{self, Inputs},
+        observation::Observation,
+        record::{self, Recorder},
+        report::Report,
+    },
+    reaper::{
+        Error, Reaper,
+        act::Round,
+        observe::{AzureCache, Purpose},
+        store::Store,
     },
 };
 
 pub const LEASE: &str = "nodeclaim-guard-reaper";
-/// Outlasts the Lease of a reaper that was killed.
-const LEASE_PATIENCE: Duration = secs(20);
-/// Lists that are paid for this soon are not worth a write of their own: no CronJob's next run comes sooner.
-const CHEAP_LISTS: Duration = secs(30);
+/// How long to wait for the Lease. The Lease of a reaper that was killed expires sooner.
+const LEASE_WAIT: Duration = Duration::from_secs(20);
+/// If the rate limit recovers from the lists within this time, we skip the extra ledger write that notes their cost. The
+/// next run of a CronJob never comes sooner.
+const CHEAP_LISTS: Duration = Duration::from_secs(30);
 
 /// What a process keeps from one of its sweeps to the next.
 #[derive(Default)]
-pub struct Memory {
-    pub carried: Carried,
+pub struct ProcessState {
+    pub cache: AzureCache,
     /// The calls that the ledger's totals already include.
     counted: CallCounts,
-    pub inventoried: Option<Inventoried>,
+    pub last_listing: Option<LastListing>,
 }
 
 impl Reaper {
@@ -44,9 +48,13 @@ impl Reaper {
     }
 
     /// Runs `work` under the reaper's Lease. The caller gives the Lease back.
-    pub async fn alone<T>(&self, patience: Duration, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        self.lease().while_held(patience, work).await.map_err(|error| match error {
-            LeaseError::Failed(_, failure) if failure.cause == Cause::Missing => {
+    pub async fn while_holding_lease<T>(
+        &self,
+        longest_wait: Duration,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        self.lease().while_held(longest_wait, work).await.map_err(|error| match error {
+            LeaseError::Failed(_, failure) if failure.kind == ErrorKind::NotFound => {
                 Error::NoNamespace(self.namespace.clone())
             }
             other => other.into(),
@@ -55,149 +63,126 @@ impl Reaper {
 
     /// What one run of the CronJob does.
     pub async fn sweep_once(&self) -> Result<Report, Error> {
-        let report = self.alone(LEASE_PATIENCE, self.sweep(&mut Memory::default())).await;
+        let report = self.while_holding_lease(LEASE_WAIT, self.sweep(&mut ProcessState::default())).await;
         self.lease().give_back().await;
         report
     }
 
     /// The caller holds the Lease.
-    pub(super) async fn sweep(&self, memory: &mut Memory) -> Result<Report, Error> {
+    pub(super) async fn sweep(&self, state: &mut ProcessState) -> Result<Report, Error> {
         let limit = self.policy.sweep_timeout;
         let before = self.azure.calls();
-        let result = timeout(limit, self.sweep_steps(memory)).await.map_err(|_| Error::Deadline(limit)).flatten();
+        let result = timeout(limit, self.sweep_steps(state)).await.map_err(|_| Error::Deadline(limit)).flatten();
         if let Some(error) = result.as_ref().err().filter(|error| !error.is_configuration()) {
-            timeout(secs(5), self.note_cost(&before, error, memory)).await.ok();
+            timeout(Duration::from_secs(5), self.note_cost(&before, error, state)).await.ok();
         }
         result
     }
 
-    /// A sweep that fails has still spent its calls. Unless the next one knows, sweeps that keep failing would read
-    /// Azure's lists without a rest, and past any `Retry-After`.
-    async fn note_cost(&self, before: &CallCounts, error: &Error, memory: &mut Memory) -> Result<(), Error> {
+    async fn sweep_steps(&self, state: &mut ProcessState) -> Result<Report, Error> {
+        let mut store = self.load(state).await?;
+        let observation = self.observe(&mut store, state).await?;
+        let mut report = self.decide(&mut store, &observation);
+        store.ledger.sweeps = store.ledger.sweeps.wrapping_add(1);
+        store.ledger.policy = Some(self.policy.clone());
+        store.ledger.unattended = Some(self.is_unattended);
+        store.ledger.last_machines_listing = observation.last_machines_listing.clone();
+        store.ledger.last_listing = observation.last_listing.clone().or(store.ledger.last_listing.take());
+
+        // Confirm and act.
+        let due = decide::to_act_on(&report.items, &store.ledger);
+        let counted_ahead = record::count_ahead(&due, &mut store.ledger, report.at);
+        let mut attempts = Vec::new();
+        if !due.is_empty() {
+            // This saves the breaker's count. It also fails, and so stops us, if another reaper has written the ledger.
+            self.save(&mut store, state).await?;
+            let (ledger_uid, deadline) = (Some(store.uid()), Instant::now() + self.policy.time_for_actions());
+            attempts = Round { reaper: self, observation: &observation, ledger_uid, deadline, on_each: &|_| () }
+                .run(due)
+                .await;
+        }
+        let reads: Vec<_> = attempts.iter_mut().flat_map(|attempt| std::mem::take(&mut attempt.reads).0).collect();
+
+        // Record.
+        let (ledger, summary, policy, now) = (&mut store.ledger, &mut store.summary, &self.policy, self.cluster.now());
+        report.at = now;
+        let mut recorder =
+            Recorder { ledger, summary, report: &mut report, observation: &observation, policy, counted_ahead, now };
+        recorder.actions(attempts);
+        recorder.summarise();
+        if let Err(error) = self.save(&mut store, state).await {
+            report.other_errors.insert(error.notice());
+        }
+
+        state.last_listing = store.ledger.last_listing;
+        state.cache = AzureCache { inventory: observation.inventory, reads: observation.reads };
+        state.cache.absorb(reads);
+        Ok(report)
+    }
+
+    /// Changes the ledger only in memory, so commands also use it to show what a sweep would do.
+    pub fn decide(&self, store: &mut Store, observation: &Observation) -> Report {
+        let inputs = Inputs { observation, controls: &store.controls, policy: &self.policy, now: self.cluster.now() };
+        let plan;
+        (plan, store.ledger) = decide::decide(inputs, std::mem::take(&mut store.ledger));
+        Report::new(plan, inputs, &self.namespace)
+    }
+
+    /// A sweep that fails has still used up rate limit. Unless the ledger says so, sweeps that keep failing would read
+    /// Azure's lists without a pause, and ignore any `Retry-After`.
+    async fn note_cost(&self, before: &CallCounts, error: &Error, state: &mut ProcessState) -> Result<(), Error> {
         let total = |calls: &CallCounts, list| calls.get(&list).map_or(0, |outcomes| outcomes.values().sum::<u64>());
         let calls = self.azure.calls();
         let pages = |list| u32::try_from(total(&calls, list).saturating_sub(total(before, list))).unwrap_or(u32::MAX);
         let lists = Kind::ALL.iter().filter_map(|kind| Operation::listing(*kind));
-        let rest = lists.map(|list| self.allowance.rest_after(list, pages(list))).max().unwrap_or_default();
+        let rest = lists.map(|list| self.rate_share.wait_after_list(list, pages(list))).max().unwrap_or_default();
         if !rest.is_zero() {
             let error = Some(format!("the sweep that read them failed: {error}"));
-            memory.inventoried = Some(Inventoried { at: self.cluster.now(), rest_seconds: rest.as_secs(), error });
+            state.last_listing = Some(LastListing { at: self.cluster.now(), rest_seconds: rest.as_secs(), error });
         }
-        let mut store = self.load(memory).await?;
+        let mut store = self.load(state).await?;
         store.ledger.history.count_sweep(false, self.cluster.now());
-        self.save(&mut store, memory).await
+        self.save(&mut store, state).await
     }
 
-    /// The survey, with what its lists have cost noted at once: a sweep that is killed or loses its Lease never gets
-    /// to [`Self::note_cost`].
-    async fn observe(&self, store: &mut Store, memory: &mut Memory) -> Result<Survey, Error> {
-        let stock = self.take_stock(&store.ledger, std::mem::take(&mut memory.carried), Purpose::Sweep).await?;
+    /// Observes, and saves the cost of the lists as soon as they are read. A sweep that is killed or loses its Lease never
+    /// reaches [`Self::note_cost`].
+    async fn observe(&self, store: &mut Store, state: &mut ProcessState) -> Result<Observation, Error> {
+        let lists = self.list_azure(&store.ledger, std::mem::take(&mut state.cache), Purpose::Sweep).await?;
         let mut replaced = None;
-        if let Some(cost) = self.cost_of(&stock) {
-            let is_dear = secs(cost.rest_seconds) > CHEAP_LISTS || !self.azure.spent().throttled_until.is_empty();
+        if let Some(cost) = self.cost_of(&lists) {
+            let is_costly = Duration::from_secs(cost.rest_seconds) > CHEAP_LISTS
+                || !self.azure.rate_usage().throttled_until.is_empty();
             let error = cost.error.or_else(|| Some("the sweep that read them was stopped".to_owned()));
-            memory.inventoried = Some(Inventoried { error, ..cost });
-            if is_dear {
-                replaced = Some(std::mem::replace(&mut store.ledger.inventoried, memory.inventoried.clone()));
-                self.save(store, memory).await?;
+            state.last_listing = Some(LastListing { error, ..cost });
+            if is_costly {
+                replaced = Some(std::mem::replace(&mut store.ledger.last_listing, state.last_listing.clone()));
+                self.save(store, state).await?;
             }
         }
-        let survey = self.survey_from(stock, &store.ledger, Purpose::Sweep).await;
-        // They may have been another group's lists, and the run with the right flags must not wait for them.
-        if let Some(earlier) = replaced.filter(|_| survey.as_ref().is_err_and(Error::is_configuration)) {
-            store.ledger.inventoried = earlier;
-            self.save(store, memory).await.ok();
+        let observation = self.observe_from(lists, &store.ledger, Purpose::Sweep).await;
+        // The lists may have been those of the wrong resource group. A run with the right flags must not wait because of them.
+        if let Some(earlier) = replaced.filter(|_| observation.as_ref().is_err_and(Error::is_configuration)) {
+            store.ledger.last_listing = earlier;
+            self.save(store, state).await.ok();
         }
-        survey
+        observation
     }
 
-    async fn load(&self, memory: &Memory) -> Result<Store, Error> {
+    async fn load(&self, state: &ProcessState) -> Result<Store, Error> {
         let mut store = Store::load(&*self.cluster).await?;
-        self.azure.resume(&store.ledger.spent);
-        // Ours is the later one if the ledger could not be written.
-        let known = store.ledger.inventoried.take().into_iter().chain(memory.inventoried.clone());
-        store.ledger.inventoried = known.max_by_key(|inventoried| inventoried.at);
+        self.azure.resume(&store.ledger.rate_usage);
+        // This process's own record is the later one if the ledger could not be written.
+        let known = store.ledger.last_listing.take().into_iter().chain(state.last_listing.clone());
+        store.ledger.last_listing = known.max_by_key(|last_listing| last_listing.at);
         Ok(store)
     }
 
-    async fn sweep_steps(&self, memory: &mut Memory) -> Result<Report, Error> {
-        let mut store = self.load(memory).await?;
-        let survey = self.observe(&mut store, memory).await?;
-        let mut report = self.decide(&mut store, &survey);
-        store.ledger.sweeps = store.ledger.sweeps.wrapping_add(1);
-        store.ledger.policy = Some(self.policy.clone());
-        store.ledger.unattended = Some(self.is_unattended);
-        store.ledger.machines_inventoried = survey.machines_inventoried.clone();
-        store.ledger.inventoried = survey.inventoried.clone().or(store.ledger.inventoried.take());
-
-        let due = due(&report, &store.ledger);
-        let (mut acted, mut counted_ahead) = (Vec::new(), BTreeSet::new());
-        if !due.is_empty() {
-            // Written ahead: a crash can't make the breaker forget a delete, and a reaper whose ledger is out of
-            // date stops here.
-            for (key, _) in due.iter().filter(|(_, entry)| entry.rule.is_under_breaker()) {
-                store.ledger.deletions.entry(key.clone()).or_insert_with(|| {
-                    counted_ahead.insert(key.clone());
-                    report.at
-                });
-            }
-            self.save(&mut store, memory).await?;
-            let deadline = Instant::now() + self.policy.time_for_actions();
-            acted = Round { reaper: self, survey: &survey, ledger_uid: Some(store.uid()), deadline, on_each: &|_| () }
-                .run(due)
-                .await;
-        }
-        let looks: Vec<_> = acted.iter_mut().flat_map(|acted| std::mem::take(&mut acted.looks).0).collect();
-
-        let (ledger, summary, now) = (&mut store.ledger, &mut store.summary, self.cluster.now());
-        report.at = now;
-        let mut recorder = Recorder {
-            ledger,
-            summary,
-            report: &mut report,
-            survey: &survey,
-            policy: &self.policy,
-            counted_ahead,
-            now,
-        };
-        recorder.actions(acted);
-        recorder.summarise();
-        if let Err(error) = self.save(&mut store, memory).await {
-            report.troubles.insert(error.to_string());
-        }
-
-        memory.inventoried = store.ledger.inventoried;
-        memory.carried = Carried { inventory: survey.inventory, looks: survey.looks };
-        memory.carried.absorb(looks);
-        Ok(report)
-    }
-
-    /// Updates the ledger in memory only, so it also tells a person what a sweep would do.
-    pub fn decide(&self, store: &mut Store, survey: &Survey) -> Report {
-        let (world, now) = (survey.world(self), self.cluster.now());
-        let at = Circumstances { world, controls: &store.controls, namespace: &self.namespace, now };
-        let plan = plan::decide(&mut store.ledger, survey, &at);
-        plan.fell_due
-            .iter()
-            .filter(|rule| **rule == Rule::StalledCreate)
-            .for_each(|_| bump(&mut store.summary.creates_timed_out, 1));
-        Report::new(survey, plan, &at)
-    }
-
-    async fn save(&self, store: &mut Store, memory: &mut Memory) -> Result<(), Error> {
+    async fn save(&self, store: &mut Store, state: &mut ProcessState) -> Result<(), Error> {
         let calls = self.azure.calls();
-        store.summary.count_calls(&calls, &memory.counted);
-        memory.counted = calls;
-        store.ledger.spent = self.azure.spent();
+        store.summary.count_calls(&calls, &state.counted);
+        state.counted = calls;
+        store.ledger.rate_usage = self.azure.rate_usage();
         store.save(&*self.cluster).await
     }
-}
-
-/// What frees scale-up comes first. Then those tried least, so that one that always fails can't take every turn.
-fn due(report: &Report, ledger: &Ledger) -> Vec<(String, Entry)> {
-    let items = report.items.iter().filter(|item| item.step == Step::Act);
-    let mut due: Vec<_> =
-        items.filter_map(|item| Some((item.key.clone(), ledger.findings.get(&item.key)?.clone()))).collect();
-    due.sort_by_key(|(_, entry)| (!entry.is_urgent, entry.attempts.as_ref().map_or(0, |attempts| attempts.count)));
-    due
 }

@@ -1,17 +1,19 @@
-//! What every part of a history shares: the time, the dice, the trace, and the count of what has happened.
+//! What every part of a history shares: the time, the random number generator, the trace,
+//! and the counts of what has happened.
 
 use std::{collections::BTreeMap, fmt, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{judge::Excuse, world::Mishap};
 use crate::{
-    cluster::Cues,
+    cluster::Triggers,
     gate::verdict::Reason,
-    model::{finding::Rule, time, words},
+    model::rule::Rule,
+    simulation::{judge::KnownLimit, world::Mishap},
+    util::{macros::words, time},
 };
 
-/// The true time, from the start of the world.
+/// The true time, measured from the start of the model.
 pub type Time = Duration;
 pub const NEVER: Time = Duration::from_hours(1_000_000);
 
@@ -23,7 +25,7 @@ words! {
         KarpenterRemoval = "karpenter-removal",
         GateRestart = "gate-restart",
         False404 = "false-404",
-        Other404 = "404-about-the-group",
+        Other404 = "404-about-the-resource-group",
         StaleList = "stale-list",
         PartialList = "partial-list",
         EmptyList = "empty-list",
@@ -42,17 +44,17 @@ words! {
         WrongCluster = "wrong-kubeconfig",
         NodeClock = "node-clock",
         NodeClockHoursAhead = "node-clock-hours-ahead",
-        SpentGate = "gate-has-spent-its-rate-limit",
+        GateRateLimit = "gate-rate-limit-used-up",
         KarpenterClock = "karpenter-clock",
     }
 }
 
 words! {
-    /// What real clusters hold, and a world may be drawn with.
+    /// Something that real clusters have, and that a seed may add to the model.
     Feature {
         OtherProvisioner = "a NodeClaim of another provisioner",
         LookAlikeVm = "a VM with the cluster's tag that someone else made",
-        DataDisk = "a data disk that goes with its VM",
+        DataDisk = "a data disk that is deleted with its VM",
         TolerantPod = "a pod that tolerates the disruption taint",
         FinishedPod = "a finished pod under a PodDisruptionBudget",
         SeveralPages = "a list of several pages",
@@ -72,7 +74,7 @@ pub enum Mark {
     Reported(Rule),
     Held(&'static str),
     Verdict(Reason),
-    Excused(Excuse),
+    Accepted(KnownLimit),
     Drawn(Feature),
     Sweep,
 }
@@ -83,29 +85,29 @@ pub struct Env {
     pub now: Time,
     /// What the servers' clocks showed at time zero.
     epoch: Timestamp,
-    pub dice: fastrand::Rng,
-    /// Those that can strike now.
+    pub rng: fastrand::Rng,
+    /// The faults that can occur now.
     pub faults: Vec<Fault>,
-    /// False in a world that a test sets up itself, which then has no [`Feature`].
+    /// False if a test sets up the model itself. Such a model has no [`Feature`].
     pub is_varied: bool,
     pub tally: Tally,
     pub trace: Option<Vec<String>>,
-    /// Of the resident reapers.
-    pub watchers: Vec<Arc<Cues>>,
+    /// The triggers of the reapers that run with `--watch`.
+    pub watchers: Vec<Arc<Triggers>>,
     serial: u64,
 }
 
 impl Env {
     pub fn new(seed: u64, traced: bool) -> Self {
-        let mut dice = fastrand::Rng::with_seed(seed);
-        // This process's own clock is decades ahead of the servers, or decades behind. So whatever relies on it goes
-        // wrong, and goes wrong in the same way on every day that the tests are run.
-        let epoch = if dice.bool() { "1990-01-01T00:00:00Z" } else { "2190-01-01T00:00:00Z" }.parse().unwrap();
+        let mut rng = fastrand::Rng::with_seed(seed);
+        // This process's own clock is decades ahead of the servers, or decades behind.
+        // So any code that relies on it fails, and fails in the same way whenever the tests run.
+        let epoch = if rng.bool() { "1990-01-01T00:00:00Z" } else { "2190-01-01T00:00:00Z" }.parse().unwrap();
         let trace = traced.then(Vec::new);
         Self {
             now: Time::ZERO,
             epoch,
-            dice,
+            rng,
             faults: vec![],
             is_varied: false,
             tally: Tally::new(),
@@ -116,28 +118,28 @@ impl Env {
     }
 
     pub fn chance(&mut self, percent: u32) -> bool {
-        self.dice.u32(0..100) < percent
+        self.rng.u32(0..100) < percent
     }
 
     pub fn seconds(&mut self, range: RangeInclusive<u64>) -> Duration {
-        time::secs(self.dice.u64(range))
+        Duration::from_secs(self.rng.u64(range))
     }
 
     pub fn pick<T: Copy>(&mut self, options: &[T]) -> T {
-        options[self.dice.usize(..options.len())]
+        options[self.rng.usize(..options.len())]
     }
 
-    /// Whether `fault` happens here. If it does, the caller must make it so.
-    pub fn strikes(&mut self, fault: Fault, percent: u32) -> bool {
-        let strikes = !self.faults.is_empty() && self.chance(percent) && self.faults.contains(&fault);
-        if strikes {
+    /// Decides whether `fault` occurs here. If it does, the caller must apply it.
+    pub fn occurs(&mut self, fault: Fault, percent: u32) -> bool {
+        let occurs = !self.faults.is_empty() && self.chance(percent) && self.faults.contains(&fault);
+        if occurs {
             self.count(Mark::Fault(fault));
             self.note(format_args!("fault: {fault}"));
         }
-        strikes
+        occurs
     }
 
-    /// Whether the world gets `feature` here. If it does, the caller must make it so.
+    /// Decides whether the model gets `feature` here. If it does, the caller must add it.
     pub fn draws(&mut self, feature: Feature, percent: u32) -> bool {
         let is_drawn = self.is_varied && self.chance(percent);
         if is_drawn {
@@ -147,9 +149,9 @@ impl Env {
         is_drawn
     }
 
-    /// How far a clock is off, if `fault` strikes it.
+    /// How far a clock is wrong. This is zero unless `fault` occurs.
     pub fn skew(&mut self, fault: Fault) -> SignedDuration {
-        SignedDuration::from_secs(if self.strikes(fault, 30) { self.dice.i64(-180..=180) } else { 0 })
+        SignedDuration::from_secs(if self.occurs(fault, 30) { self.rng.i64(-180..=180) } else { 0 })
     }
 
     pub fn count(&mut self, mark: Mark) {
@@ -173,9 +175,9 @@ impl Env {
         time::after(self.epoch, at)
     }
 
-    /// The present, as Kubernetes stores it.
+    /// The current time in whole seconds, as Kubernetes stores it.
     pub fn whole_stamp(&self) -> Timestamp {
-        time::whole(self.stamp(self.now))
+        time::whole_seconds(self.stamp(self.now))
     }
 
     pub fn age(&self, since: Time) -> Duration {

@@ -1,16 +1,16 @@
-//! One history: a storm of faults, the calm in which everything must end, and the quiet in which nothing may happen.
+//! Runs one history in three parts. First faults occur. Then they stop, and every incident must end.
+//! Finally the reaper sweeps twice more, and must do nothing.
 
 use std::{panic::AssertUnwindSafe, time::Duration};
 
 use futures::FutureExt;
 use tokio::time::sleep;
 
-use super::{
+use crate::simulation::{
     env::{Env, Fault, Tally},
     harness::{Harness, Job, PERIOD, State, in_virtual_time},
     world::{Installation, TICK, World},
 };
-use crate::model::time::mins;
 
 pub struct History {
     pub breach: Option<String>,
@@ -23,7 +23,7 @@ pub fn run(seed: u64, traced: bool) -> History {
     in_virtual_time(async {
         let (world, installation) = World::draw(Env::new(seed, traced));
         let mut harness = Harness::new(world, &installation);
-        let ended = AssertUnwindSafe(play(&mut harness, installation)).catch_unwind().await;
+        let ended = AssertUnwindSafe(run_parts(&mut harness, installation)).catch_unwind().await;
         let State { world, judge, .. } = &mut *harness.shared.lock();
         History {
             breach: judge.breach.take().or(ended.err().map(|_| "something panicked".to_owned())),
@@ -33,52 +33,52 @@ pub fn run(seed: u64, traced: bool) -> History {
     })
 }
 
-async fn play(harness: &mut Harness, installation: Installation) {
-    let storm = install(harness, &installation);
-    for _ in 0..storm.as_secs() / TICK.as_secs() {
-        harness.shared.lock().world.rage();
+async fn run_parts(harness: &mut Harness, installation: Installation) {
+    let fault_period = install(harness, &installation);
+    for _ in 0..fault_period.as_secs() / TICK.as_secs() {
+        harness.shared.lock().world.inject_faults();
         harness.tick().await;
     }
 
     harness.keep_only(1);
-    harness.shared.lock().world.calm();
+    harness.shared.lock().world.stop_faults();
     loop {
         harness.run_for(PERIOD).await;
         let State { world, judge, .. } = &mut *harness.shared.lock();
-        if judge.attend(world, storm) || judge.breach.is_some() {
-            break judge.close(world);
+        if judge.follow_report(world, fault_period) || judge.breach.is_some() {
+            break judge.forbid_further_actions(world);
         }
     }
 
-    // A pair of sweeps, far enough apart for any grace, backoff, brake or breaker to run out.
+    // The two sweeps are far enough apart for every grace period, back-off and circuit breaker to expire.
     harness.keep_only(0);
     harness.install(Job::Cron, installation, Duration::ZERO);
     for _ in 0..2 {
-        sleep(mins(61)).await;
+        sleep(Duration::from_mins(61)).await;
         harness.tick().await;
     }
 }
 
-/// Returns how long the storm lasts.
+/// Installs the reapers, and returns how long the faults will last.
 fn install(harness: &mut Harness, installation: &Installation) -> Duration {
     let shared = harness.shared.clone();
-    let mut workloads = vec![(if installation.resident { Job::Resident } else { Job::Cron }, installation.clone())];
-    let (storm, phases) = {
+    let mut workloads = vec![(if installation.uses_watch { Job::Watch } else { Job::Cron }, installation.clone())];
+    let (fault_period, phases) = {
         let world = &mut shared.lock().world;
         world.env.note(format_args!("{installation:?}, {:?}", world.karpenter));
-        if world.env.strikes(Fault::SecondReaper, 30) {
+        if world.env.occurs(Fault::SecondReaper, 30) {
             workloads.push((Job::Cron, installation.clone()));
         }
-        if world.env.strikes(Fault::WrongCluster, 10) {
-            workloads.push((Job::Stray, installation.clone().spelt_out(world)));
+        if world.env.occurs(Fault::WrongCluster, 10) {
+            workloads.push((Job::WrongCluster, installation.clone().with_all_flags(world)));
         }
         let first = world.env.seconds(0..=59);
-        // Runs of two CronJobs start together as often as not.
+        // In half of the histories, two CronJobs start their runs at the same time.
         let phases = [first, if world.env.chance(50) { first } else { world.env.seconds(0..=59) }, first];
         (world.env.seconds(180..=480), phases)
     };
     for ((job, installation), phase) in workloads.into_iter().zip(phases) {
         harness.install(job, installation, phase);
     }
-    storm
+    fault_period
 }

@@ -1,10 +1,11 @@
 //! A deterministic simulation that tries to break the promises in `docs/safety.md`.
 //!
 //! The real gate and the real reaper run in virtual time ([`harness`]) against a model of the cluster, Azure and
-//! Karpenter ([`world`]), with only the two adapters replaced. A seed draws the world and all its faults
-//! ([`history`]), and a judge that reads only the model's truth says whether a promise was broken ([`judge`]).
+//! Karpenter ([`world`]), and only their two API clients are replaced. A seed chooses the model's starting state and
+//! all its faults ([`history`]), and the judge checks every promise against the model's true state ([`judge`]).
 //!
-//! `SIM_HISTORIES=n` runs that many, from the seed `SIM_SEED`. `SIM_SEED` alone replays one and prints its trace.
+//! `SIM_HISTORIES=n` runs n histories, starting at the seed `SIM_SEED`.
+//! `SIM_SEED` alone replays one history and prints its trace.
 
 mod env;
 mod harness;
@@ -15,12 +16,16 @@ mod world;
 
 use std::{collections::BTreeMap, num::NonZero, ops::Range, thread};
 
-use self::{
-    env::{Fault, Feature, Mark, Tally},
-    judge::Excuse,
-    world::Mishap,
+use crate::{
+    gate::verdict::Reason,
+    ledger::added_names,
+    model::rule::Rule,
+    simulation::{
+        env::{Fault, Feature, Mark, Tally},
+        judge::KnownLimit,
+        world::Mishap,
+    },
 };
-use crate::{gate::verdict::Reason, model::finding::Rule};
 
 const HISTORIES: u64 = 2_000;
 
@@ -31,7 +36,7 @@ fn setting(name: &str) -> Option<u64> {
 #[derive(Default)]
 struct Outcome {
     tally: Tally,
-    /// The seeds that ended in each breach.
+    /// For each breach of a promise, the seeds that caused it.
     breaches: BTreeMap<String, Vec<u64>>,
 }
 
@@ -44,12 +49,12 @@ impl Outcome {
 
     fn of(seed: u64) -> Self {
         let history = history::run(seed, false);
-        // A long run need not be waited out.
+        // Print a breach at once, so that nobody has to wait for the end of a long run.
         history.breach.iter().for_each(|breach| println!("seed {seed}: {breach}"));
         Self { tally: history.tally, breaches: history.breach.into_iter().map(|breach| (breach, vec![seed])).collect() }
     }
 
-    /// On every core.
+    /// Runs the histories on all cores.
     fn of_all(seeds: Range<u64>) -> Self {
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
         thread::scope(|scope| {
@@ -68,11 +73,13 @@ impl Outcome {
     }
 }
 
-/// All that a run must have seen for its passing to mean anything.
+/// Everything that must occur in a run. If one of these never occurs, a pass says nothing about it.
 fn expected() -> impl Iterator<Item = Mark> {
     let faults = Fault::ALL.iter().copied().map(Mark::Fault);
     let mishaps = Mishap::ALL.iter().copied().map(Mark::Mishap);
-    let rules = Rule::ALL.iter().map(|rule| if rule.acts() { Mark::Acted(*rule) } else { Mark::Reported(*rule) });
+    // A rule that was added later may have no incident in the model.
+    let rules = Rule::ALL.iter().filter(|rule| !added_names::is_new(rule.as_str()));
+    let rules = rules.map(|rule| if rule.acts() { Mark::Acted(*rule) } else { Mark::Reported(*rule) });
     let verdicts =
         Reason::ALL.iter().copied().filter(|reason| ![Reason::Unrelated, Reason::OutOfScope].contains(reason));
     let held = ["keep", "unsafe", "breaker", "pause"].map(Mark::Held);
@@ -82,7 +89,7 @@ fn expected() -> impl Iterator<Item = Mark> {
         .chain(rules)
         .chain(verdicts.map(Mark::Verdict))
         .chain(held)
-        .chain([Mark::Excused(Excuse::Race)])
+        .chain([Mark::Accepted(KnownLimit::Race)])
 }
 
 #[test]
@@ -99,19 +106,19 @@ fn no_history_breaks_a_promise() {
     outcome.tally.iter().for_each(|(mark, count)| println!("{count:>10} {mark:?}"));
     outcome.assert_no_breach();
     let missing: Vec<_> = expected().filter(|mark| !outcome.tally.contains_key(mark)).collect();
-    assert!(count < HISTORIES || missing.is_empty(), "no history had: {missing:?}");
+    assert!(count < HISTORIES || missing.is_empty(), "these occurred in no history: {missing:?}");
 }
 
-/// Each seed is a history that needs the named check of `tests/mutants`, where few others do. A change to the model
-/// gives a seed another history: that script then says so, and finds a new one.
+/// Each seed gives one of the few histories that fail when `tests/mutants` removes the named check.
+/// After a change to the model a seed gives a different history. That script then says so, and finds a new seed.
 #[test]
 fn the_histories_that_need_a_rare_check_pass() {
     for (seed, check) in [
-        (91, "stale-contradiction"),
+        (91, "stale-name-mismatch"),
         (412, "drained-pods"),
-        (2631, "kin-read-again"),
+        (2631, "related-read-again"),
         (2632, "drained-volumes"),
-        (6895, "vain-reads"),
+        (6895, "failed-read-not-repeated"),
         (23328, "no-watch-at-last"),
         (23973, "proof-after-registration"),
         (53375, "second-cluster-pass"),

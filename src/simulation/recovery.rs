@@ -1,35 +1,35 @@
-//! How long each incident lasts with default settings, at the worst phase of the schedule, and with no reaper.
+//! Measures how long each incident lasts with default settings, at the worst point in the reaper's schedule.
+//! It also measures each incident with no reaper.
 
 use std::time::Duration;
 
-use super::{
-    env::{Env, NEVER},
-    harness::{Harness, Job, Server, State, in_virtual_time},
-    world::{Chain, Course, Installation, Names, TICK, World},
-};
-use crate::model::{
-    finding::Kind,
-    time::{mins, secs},
+use crate::{
+    model::kind::Kind,
+    simulation::{
+        env::{Env, NEVER},
+        harness::{Harness, Job, Server, State, in_virtual_time},
+        world::{Chain, CreatePlan, Installation, Names, TICK, World},
+    },
 };
 
-/// Whatever lasts longer than this lasts for ever: Karpenter's longest timeout is a quarter of it.
-const PATIENCE: Duration = mins(60);
+/// An incident that lasts longer than this counts as never ending. Karpenter's longest timeout is a quarter of it.
+const LONGEST_INCIDENT: Duration = Duration::from_mins(60);
 
 struct Incident {
     name: &'static str,
     cause: fn(&mut World),
     has_begun: fn(&Chain) -> bool,
     has_ended: fn(&Chain) -> bool,
-    /// In seconds, for the CronJob and for `--watch`.
-    bounds: [u64; 2],
+    /// The time limits in seconds, for the CronJob and for `--watch`.
+    time_limits: [u64; 2],
 }
 
 fn names() -> Names {
     Names::direct(1, Some("web"))
 }
 
-/// A Karpenter that does not recognise Azure's not-found is deleting a VM, which takes two minutes more.
-fn stuck_claim(world: &mut World, kubelet_beats: bool) {
+/// Karpenter is deleting a VM, which takes two more minutes. This version of Karpenter does not recognise Azure's 404.
+fn stuck_claim(world: &mut World, has_heartbeat: bool) {
     world.karpenter.knows_not_found = false;
     let now = world.env.now;
     world.add_healthy(names());
@@ -37,12 +37,12 @@ fn stuck_claim(world: &mut World, kubelet_beats: bool) {
     env.now = now;
     chain.delete(env, &names().claim);
     chain.delete_resource(env, Kind::Vm).unwrap();
-    chain.vm.as_mut().unwrap().gone_at = Some(now + mins(2));
-    chain.node.as_mut().unwrap().silent_since.take_if(|_| kubelet_beats);
+    chain.vm.as_mut().unwrap().gone_at = Some(now + Duration::from_mins(2));
+    chain.node.as_mut().unwrap().heartbeat_stopped.take_if(|_| has_heartbeat);
 }
 
-fn create(world: &mut World, course: Course) {
-    world.chains.push_mut(Chain::new(names())).add_claim(&mut world.env, course);
+fn create(world: &mut World, plan: CreatePlan) {
+    world.chains.push_mut(Chain::new(names())).add_claim(&mut world.env, plan);
 }
 
 fn is_deleted(chain: &Chain) -> bool {
@@ -51,57 +51,58 @@ fn is_deleted(chain: &Chain) -> bool {
 
 const INCIDENTS: &[Incident] = &[
     Incident {
-        name: "VM gone under a stuck claim, Node already silent",
+        name: "VM of a stuck NodeClaim is gone, heartbeat stopped earlier",
         cause: |world| stuck_claim(world, false),
         has_begun: |chain| chain.vm.is_none(),
         has_ended: |chain| chain.claims.is_empty(),
-        bounds: [130, 60],
+        time_limits: [130, 60],
     },
-    // The heartbeat has to lapse first, which takes a minute.
+    // The heartbeat has to expire first, which takes a minute.
     Incident {
-        name: "VM gone under a stuck claim, kubelet beating until then",
+        name: "VM of a stuck NodeClaim is gone, heartbeat continued until then",
         cause: |world| stuck_claim(world, true),
         has_begun: |chain| chain.vm.is_none(),
         has_ended: |chain| chain.claims.is_empty(),
-        bounds: [190, 120],
+        time_limits: [190, 120],
     },
     Incident {
-        name: "Create fails unseen",
-        cause: |world| create(world, Course { fails: true, joins: NEVER, ..Course::USUAL }),
+        name: "Create fails, and Karpenter does not notice",
+        cause: |world| create(world, CreatePlan { fails: true, joins: NEVER, ..CreatePlan::USUAL }),
         has_begun: |chain| chain.vm_is("Failed"),
         has_ended: is_deleted,
-        bounds: [130, 75],
+        time_limits: [130, 75],
     },
     Incident {
-        name: "Abandoned VM succeeds",
-        cause: |world| create(world, Course::USUAL),
+        name: "VM is created, but Karpenter never bootstraps it",
+        cause: |world| create(world, CreatePlan::USUAL),
         has_begun: |chain| chain.vm_is("Succeeded"),
         has_ended: is_deleted,
-        bounds: [190, 120],
+        time_limits: [190, 120],
     },
     Incident {
         name: "NIC leaked",
-        cause: |world| create(world, Course { refused: true, ..Course::USUAL }),
+        cause: |world| create(world, CreatePlan { refused: true, ..CreatePlan::USUAL }),
         has_begun: |chain| chain.nic.is_some(),
         has_ended: |chain| chain.nic.is_none(),
-        bounds: [310, 200],
+        time_limits: [310, 200],
     },
 ];
 
 impl Incident {
-    /// `phase` is one of 60. It moves the reaper's start by seconds, or the incident through Karpenter's five minutes.
+    /// `phase` is 0 to 59. With a reaper, it delays the reaper's start by that many seconds.
+    /// Without one, it moves the incident within the five-minute cycle of Karpenter's garbage collector.
     async fn duration(&self, reaper: Option<Job>, phase: u32) -> Duration {
         let mut world = World::new(Env::new(phase.into(), false));
-        // Beside a reaper, a collector would only hide its worst case.
+        // Karpenter's garbage collectors are off when a reaper runs, because they would hide the reaper's worst case.
         (world.karpenter.bootstraps, world.karpenter.collects) = (true, reaper.is_none());
         world.add_healthy(Names::direct(0, Some("web")));
-        let installation = Installation::default_for(reaper == Some(Job::Resident));
+        let installation = Installation::default_for(reaper == Some(Job::Watch));
         let mut harness = Harness::new(world, &installation);
         harness.shared.lock().latency = |server| Duration::from_millis(if server == Server::Azure { 300 } else { 20 });
         if let Some(job) = reaper {
-            harness.install(job, installation, secs(phase.into()));
+            harness.install(job, installation, Duration::from_secs(phase.into()));
         }
-        harness.run_for(if reaper.is_some() { mins(1) } else { TICK * phase }).await;
+        harness.run_for(if reaper.is_some() { Duration::from_mins(1) } else { TICK * phase }).await;
         (self.cause)(&mut harness.shared.lock().world);
 
         let mut begun = None;
@@ -115,7 +116,7 @@ impl Incident {
             assert_eq!(judge.breach, None);
             match begun {
                 Some(begun) if (self.has_ended)(chain) => return judge.last_action.unwrap_or(stepped) - begun,
-                Some(begun) if stepped - begun > PATIENCE => return NEVER,
+                Some(begun) if stepped - begun > LONGEST_INCIDENT => return NEVER,
                 _ => {}
             }
         }
@@ -128,15 +129,18 @@ impl Incident {
 }
 
 #[test]
-fn each_incident_ends_within_its_bound_at_every_phase() {
+fn each_incident_ends_within_its_time_limit_at_every_phase() {
     let show =
         |time: Duration| if time == NEVER { "never".to_owned() } else { format!("{} s", time.as_secs_f32().ceil()) };
     let mut late = vec![];
     println!("| Incident | CronJob | `--watch` | Karpenter alone |\n|---|---|---|---|");
     for incident in INCIDENTS {
-        let [cron, resident, alone] = [Some(Job::Cron), Some(Job::Resident), None].map(|reaper| incident.worst(reaper));
-        println!("| {} | {} | {} | {} |", incident.name, show(cron), show(resident), show(alone));
-        if cron > secs(incident.bounds[0]) || resident > secs(incident.bounds[1]) || alone <= cron {
+        let [cron, watch, alone] = [Some(Job::Cron), Some(Job::Watch), None].map(|reaper| incident.worst(reaper));
+        println!("| {} | {} | {} | {} |", incident.name, show(cron), show(watch), show(alone));
+        if cron > Duration::from_secs(incident.time_limits[0])
+            || watch > Duration::from_secs(incident.time_limits[1])
+            || alone <= cron
+        {
             late.push(incident.name);
         }
     }

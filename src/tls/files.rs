@@ -1,15 +1,18 @@
 //! A certificate from files that are replaced while we run.
 //!
-//! The files are read again on a timer. kubelet swaps a symlink two levels above them, which a watch on the files
-//! would miss. A read that straddles the swap finds a key that does not match, and the next one mends that.
+//! The files are read again on a timer. The kubelet updates them by replacing a symlink two levels above them, which a
+//! watch on the files would miss. If that happens between our two reads, the key does not match the certificate, and
+//! the next reload fixes that.
 
-use std::path::{Path, PathBuf};
-use std::sync::Weak;
-use std::time::Duration;
+use std::{
+    path::{Path, PathBuf},
+    sync::Weak,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 
-use super::{Complaint, Error, Pair, Slot};
+use crate::tls::{Error, FailureLog, Pair, Slot};
 
 const RELOAD_EVERY: Duration = Duration::from_secs(2);
 
@@ -27,13 +30,13 @@ impl Files {
     }
 
     pub(super) async fn follow(self, slot: Weak<Slot>) {
-        let mut complaint = Complaint::default();
+        let mut failures = FailureLog::default();
         loop {
             tokio::time::sleep(RELOAD_EVERY).await;
             let files = self.clone();
             let loaded = tokio::task::spawn_blocking(move || files.load()).await;
             let (Ok(loaded), Some(slot)) = (loaded, slot.upgrade()) else { return };
-            complaint.note(loaded.map(|pair| slot.serve(pair)), "keeping the last good certificate");
+            failures.note(loaded.map(|pair| slot.serve(pair)), "keeping the last good certificate");
         }
     }
 }
@@ -44,8 +47,10 @@ fn read(path: &Path) -> Result<Vec<u8>, Error> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::pair::tests::{expiring_in, start_of};
-    use super::*;
+    use super::{
+        super::pair::tests::{expiring_in, start_of},
+        *,
+    };
 
     fn written((cert, key): (String, String)) -> (tempfile::TempDir, Files) {
         let dir = tempfile::tempdir().unwrap();

@@ -1,18 +1,17 @@
-//! The content of the certificate Secret, and the making of its keys and certificates.
+//! Reads and writes the content of the certificate Secret, and makes its keys and certificates.
 //!
 //! Format 1:
 //!
 //! | Key | Holds |
 //! |---|---|
 //! | `format` | `1` |
-//! | `ca.crt` | The CAs to trust, the one that signs first |
+//! | `ca.crt` | The CAs to trust. The first is the one that signs |
 //! | `ca.key` | The key of the CA that signs |
-//! | `tls.crt`, `tls.key` | What the replicas serve |
+//! | `tls.crt`, `tls.key` | The certificate that the replicas serve, and its key |
 //!
 //! Later formats must keep the meaning of `ca.crt`, `tls.crt` and `tls.key`: after a rollback we serve from them.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
@@ -22,8 +21,11 @@ use rcgen::{
 };
 use time::OffsetDateTime;
 
-use super::renewal::{Holdings, Lifetimes, Step};
-use super::{Error, Pair, pem_text, validity_of};
+use crate::tls::{
+    Error, Pair, pem_text,
+    renewal::{Holdings, Lifetimes, Step},
+    validity_of,
+};
 
 pub type Data = BTreeMap<String, ByteString>;
 
@@ -32,7 +34,7 @@ const END_OF_CERTIFICATE: &str = "-----END CERTIFICATE-----\n";
 /// An API server whose clock is behind ours must accept a new certificate too.
 const BACKDATE: Duration = Duration::from_secs(3600);
 
-/// No `Debug`: it holds private keys.
+/// This type has no `Debug`, because it holds private keys.
 #[derive(Clone, Default)]
 pub struct Keyring {
     format: String,
@@ -61,7 +63,7 @@ impl Keyring {
             .into()
     }
 
-    /// Why this content is not ours to change, if it is not.
+    /// Why we must not change this Secret. `None` if we may.
     pub fn foreign(&self) -> Option<String> {
         match self.format.as_str() {
             FORMAT => None,
@@ -141,12 +143,15 @@ fn params(subject: &str, names: &[String], lifetime: Duration, now: Timestamp) -
 
 #[cfg(test)]
 mod tests {
-    use rustls::pki_types::pem::PemObject;
-    use rustls::pki_types::{CertificateDer, UnixTime};
+    use rustls::pki_types::{CertificateDer, UnixTime, pem::PemObject};
 
-    use super::super::pair::provider;
-    use super::super::pair::tests::{expiring_in, start_of};
-    use super::*;
+    use super::{
+        super::pair::{
+            provider,
+            tests::{expiring_in, start_of},
+        },
+        *,
+    };
 
     const HOUR: Duration = Duration::from_secs(3600);
 
@@ -241,7 +246,7 @@ mod tests {
     fn a_lost_ca_key_is_replaced_and_its_certificates_stay_trusted() {
         let damaged = Keyring { ca_key: "garbage".into(), ..started() };
         assert!(damaged.holdings(&names(), None).ca.is_none());
-        let mended = after(damaged.clone(), Step::Start, 1);
-        assert!(trusts(&mended, &mended, 1) && trusts(&mended, &damaged, 1));
+        let repaired = after(damaged.clone(), Step::Start, 1);
+        assert!(trusts(&repaired, &repaired, 1) && trusts(&repaired, &damaged, 1));
     }
 }

@@ -1,28 +1,32 @@
 //! Keeps the certificate Secret and the webhook configuration's `caBundle` current.
 //!
-//! Every replica runs this, with no leader. Each write carries the resourceVersion that it was decided on, so of
-//! two replicas that write at once one wins and the other adopts its result.
+//! Every replica runs this, and there is no leader. Each write has the resourceVersion that was read as a precondition.
+//! If two replicas write at once, one succeeds and the other uses its result.
 
-use std::sync::Weak;
-use std::time::Duration;
+use std::{sync::Weak, time::Duration};
 
 use jiff::Timestamp;
-use k8s_openapi::ByteString;
-use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration as Configuration;
-use k8s_openapi::api::core::v1::Secret;
-use kube::api::{Patch, PatchParams};
-use kube::{Api, ResourceExt};
+use k8s_openapi::{
+    ByteString,
+    api::{admissionregistration::v1::ValidatingWebhookConfiguration as Configuration, core::v1::Secret},
+};
+use kube::{
+    Api, ResourceExt,
+    api::{Patch, PatchParams},
+};
 use rustls::pki_types::ServerName;
 use serde_json::json;
 
-use super::keyring::Keyring;
-use super::renewal::{Lifetimes, Step, next_step};
-use super::{Complaint, Error, Managed, Slot};
+use crate::tls::{
+    Error, FailureLog, Managed, Slot,
+    keyring::Keyring,
+    renewal::{Lifetimes, Step, next_step},
+};
 
 const MANAGER: &str = "nodeclaim-guard";
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
-/// Certificates count in whole seconds, and a renewal takes several rounds.
+/// A certificate's dates are in whole seconds, and a renewal takes several rounds of checks.
 const SHORTEST_VALIDITY: Duration = Duration::from_secs(5);
 
 pub struct Keeper {
@@ -42,7 +46,10 @@ impl Keeper {
         let lifetimes = Lifetimes::new(validity, ca_validity);
         check(&names, lifetimes).map_err(Error::Settings)?;
         if lifetimes.certificate < validity {
-            tracing::warn!(validity = ?lifetimes.certificate, "the certificate's validity is cut to a third of the CA's");
+            tracing::warn!(
+                validity = ?lifetimes.certificate,
+                "the certificate's validity is cut to a third of the CA's"
+            );
         }
         Ok(Self {
             secrets: Api::namespaced(client.clone(), &namespace),
@@ -56,19 +63,20 @@ impl Keeper {
     }
 
     pub(super) async fn run(mut self, slot: Weak<Slot>) {
-        let mut complaint = Complaint::default();
+        let mut failures = FailureLog::default();
         while let Some(slot) = slot.upgrade() {
             let outcome = self.converge(&slot).await;
             let limit = if outcome.is_ok() { Duration::MAX } else { RETRY_AFTER };
-            complaint.note(outcome, "the certificate is not being kept current; retrying");
+            failures.note(outcome, "cannot keep the certificate and caBundle up to date; retrying");
             tokio::time::sleep(self.lifetimes.check_every().min(limit)).await;
         }
     }
 
-    /// One round. Trouble with the configuration, or with renewing, does not keep a good certificate from being served.
+    /// Runs one round of checks. A good certificate is served even if the renewal or the update of the webhook
+    /// configuration fails.
     async fn converge(&mut self, slot: &Slot) -> Result<(), Error> {
-        // Read before the Secret: whatever bundle this version holds is then no newer than ours, so a slow replica
-        // cannot put an old bundle over a new one.
+        // Read the configuration before the Secret. Its `caBundle` is then no newer than the bundle in the Secret, so a
+        // slow replica cannot replace a new bundle with an old one.
         let reading = format!("read ValidatingWebhookConfiguration {}", self.configuration);
         let configuration = call(reading, self.configurations.get(&self.configuration)).await;
 
@@ -94,12 +102,12 @@ impl Keeper {
         call(format!("create Secret {}", self.secret), self.secrets.patch(&self.secret, &params, &empty)).await
     }
 
-    /// Takes the step that is due, if any, and leaves in `secret` what the cluster now holds.
+    /// Takes the renewal step that is due, if any, and updates `secret` to what the cluster now holds.
     async fn renew(&self, secret: &mut Secret) -> Result<(), Error> {
         let doing = format!("write Secret {}", self.secret);
         let mut keyring = keyring_of(secret);
         if let Some(cause) = keyring.foreign() {
-            return Err(Error::Cluster { doing, cause });
+            return Err(Error::ForeignSecret { doing, cause });
         }
         let now = Timestamp::now();
         let trusted_since = keyring.bundle().and_then(|bundle| self.published_since(bundle));
@@ -112,7 +120,7 @@ impl Keeper {
             "metadata": {"resourceVersion": secret.resource_version(), "labels": {"app.kubernetes.io/name": MANAGER}},
             "data": keyring.data(),
         }));
-        *secret = match call(doing, unless_outrun(self.secrets.patch(&self.secret, &params(), &patch))).await? {
+        *secret = match call(doing, unless_conflict(self.secrets.patch(&self.secret, &params(), &patch))).await? {
             Some(written) => {
                 tracing::info!(secret = self.secret, ?step, "renewed the certificate Secret");
                 written
@@ -135,7 +143,7 @@ impl Keeper {
             let patch = json!({"metadata": {"resourceVersion": configuration.resource_version()}, "webhooks": entries});
             let (name, params, patch) = (&self.configuration, params(), Patch::Strategic(patch));
             let doing = format!("set caBundle in ValidatingWebhookConfiguration {name}");
-            if call(doing, unless_outrun(self.configurations.patch(name, &params, &patch))).await?.is_none() {
+            if call(doing, unless_conflict(self.configurations.patch(name, &params, &patch))).await?.is_none() {
                 return Ok(());
             }
             tracing::info!(configuration = name, "set caBundle");
@@ -151,7 +159,7 @@ impl Keeper {
 
 fn check(names: &[String], lifetimes: Lifetimes) -> Result<(), String> {
     if names.is_empty() {
-        return Err("it needs a name; give the Service's with --tls-dns-name".into());
+        return Err("it needs a name; pass the Service's DNS name with --tls-dns-name".into());
     }
     if let Some(name) = names.iter().find(|name| ServerName::try_from(name.as_str()).is_err() || name.ends_with('.')) {
         return Err(format!("{name:?} is neither a DNS name, such as guard.system.svc, nor an IP address"));
@@ -175,7 +183,7 @@ fn params() -> PatchParams {
 }
 
 /// `None` if someone else wrote first.
-async fn unless_outrun<T>(write: impl Future<Output = kube::Result<T>>) -> kube::Result<Option<T>> {
+async fn unless_conflict<T>(write: impl Future<Output = kube::Result<T>>) -> kube::Result<Option<T>> {
     match write.await {
         Err(kube::Error::Api(status)) if status.is_conflict() => Ok(None),
         outcome => outcome.map(Some),
@@ -197,7 +205,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn settings_that_could_never_converge_are_refused_at_the_start() {
+    fn settings_that_could_never_work_are_refused_at_startup() {
         let refusal = |names: &[&str], certificate, ca| {
             let names: Vec<_> = names.iter().map(|name| name.to_string()).collect();
             check(&names, Lifetimes::new(Duration::from_secs(certificate), Duration::from_secs(ca))).err()

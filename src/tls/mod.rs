@@ -1,7 +1,7 @@
 //! The webhook's serving certificate: read from files, or made and renewed by the webhook itself.
 //!
-//! Either source keeps one slot current in a background task. Each handshake takes what is in the slot, so a new
-//! certificate needs no restart and breaks no connection.
+//! For either source, a background task keeps the current certificate in a `Slot`. Each handshake reads it from there,
+//! so a new certificate needs no restart and breaks no connection.
 
 mod files;
 mod keyring;
@@ -10,18 +10,19 @@ mod pair;
 mod renewal;
 mod trust;
 
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Duration;
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use parking_lot::RwLock;
-use rustls::server::{ClientHello, ResolvesServerCert};
-use rustls::sign::CertifiedKey;
-
 use pair::Pair;
 pub use pair::{certificates, pem_text, validity_of};
+use parking_lot::RwLock;
+use rustls::{
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
+};
 pub use trust::verify;
+
+use crate::model::reason::ReasonCode;
 
 /// Where the certificate comes from.
 pub enum Source {
@@ -40,7 +41,8 @@ pub struct Managed {
     pub webhook_configuration: String,
     /// DNS names or IP addresses.
     pub names: Vec<String>,
-    /// Cut to a third of `ca_validity`, so that no certificate outlives its CA.
+    /// The certificate's validity. It is limited to a third of `ca_validity`, so that no certificate expires after its
+    /// CA.
     pub validity: Duration,
     pub ca_validity: Duration,
 }
@@ -67,8 +69,19 @@ pub enum Error {
     Issue(#[from] rcgen::Error),
     #[error("cannot {doing}: {cause}")]
     Cluster { doing: String, cause: String },
+    #[error("cannot {doing}: {cause}")]
+    ForeignSecret { doing: String, cause: String },
     #[error("cannot set up TLS: {0}")]
     Tls(#[from] rustls::Error),
+}
+
+impl Error {
+    fn code(&self) -> ReasonCode {
+        match self {
+            Self::Cluster { .. } => ReasonCode::RequestFailed,
+            _ => ReasonCode::InvalidCertificate,
+        }
+    }
 }
 
 /// The current certificate. The task that renews it ends when the last clone and server configuration are dropped.
@@ -128,15 +141,17 @@ impl ResolvesServerCert for Slot {
     }
 }
 
-/// Logs a failure when it first appears, and not again in each round that it lasts.
+/// Logs a failure when it first appears, and not again while the same failure repeats.
 #[derive(Default)]
-struct Complaint(Option<String>);
+struct FailureLog(Option<String>);
 
-impl Complaint {
+impl FailureLog {
     fn note(&mut self, outcome: Result<(), Error>, consequence: &str) {
-        let failure = outcome.err().map(|error| error.to_string());
-        if let Some(error) = failure.as_ref().filter(|_| failure != self.0) {
-            tracing::warn!(%error, "{consequence}");
+        let failure = outcome.as_ref().err().map(Error::to_string);
+        if let Err(error) = outcome
+            && failure != self.0
+        {
+            tracing::warn!(reason = %error.code(), %error, "{consequence}");
         }
         self.0 = failure;
     }

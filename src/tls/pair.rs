@@ -1,16 +1,17 @@
-//! Reading PEM: certificates, their dates, and a certificate with its key as rustls serves it.
+//! Parses PEM: certificates, their dates, and a certificate with its key in the form that rustls serves.
 
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::server::ParsedCertificate;
-use rustls::sign::CertifiedKey;
+use rustls::{
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+    server::ParsedCertificate,
+    sign::CertifiedKey,
+};
 use x509_parser::time::ASN1Time;
 
-use super::Error;
+use crate::tls::Error;
 
 /// A certificate chain and the key that belongs to its first certificate.
 #[derive(Debug)]
@@ -51,8 +52,9 @@ pub fn provider() -> CryptoProvider {
     rustls::crypto::aws_lc_rs::default_provider()
 }
 
-/// The not-before and not-after times of each certificate in a bundle. A bundle with none is an error. So is one with
-/// a certificate behind a byte order mark, because the API server would not find it in a `caBundle`.
+/// The not-before and not-after times of each certificate in a bundle. It fails if the bundle has no certificate. It
+/// also fails if a certificate follows a byte order mark, because the API server would not find that certificate in a
+/// `caBundle`.
 pub fn validity_of(pem: &[u8]) -> Result<Vec<(Timestamp, Timestamp)>, Error> {
     let all = certificates(pem)?;
     if CertificateDer::pem_slice_iter(pem).flatten().count() < all.len() {
@@ -61,7 +63,8 @@ pub fn validity_of(pem: &[u8]) -> Result<Vec<(Timestamp, Timestamp)>, Error> {
     all.iter().map(validity).collect()
 }
 
-/// PEM without byte order marks, which hide the section that follows. Joined files can have several.
+/// Removes byte order marks from PEM, because a parser misses the section that follows one. Concatenated files can have
+/// several.
 pub fn pem_text(bytes: &[u8]) -> String {
     encoding_rs::UTF_8.decode(bytes).0.replace('\u{feff}', "")
 }
@@ -117,7 +120,7 @@ pub mod tests {
     }
 
     #[test]
-    fn what_is_no_certificate_is_an_error() {
+    fn text_that_is_not_a_certificate_is_an_error() {
         let (cert, key) = expiring_in(2030);
         let not_der = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
         for text in ["", "hello", &key, &cert[..200], not_der] {

@@ -1,7 +1,8 @@
-//! When to renew the self-managed CA and certificate. Pure: the time comes in, a step goes out.
+//! Decides when to renew the self-managed CA and certificate. This module has no clock: the caller passes in the time.
 //!
-//! Each is renewed when a third of its life is left. A new CA first joins the old one in `caBundle`, and signs only
-//! once API servers have had time to see it there. So whichever certificate a replica serves is trusted.
+//! Each is renewed when a third of its lifetime is left. A new CA is first added to `caBundle` beside the old one. It
+//! signs a certificate only after the API servers have had time to see it there. So they trust the certificate of every
+//! replica, old or new.
 
 use std::time::Duration;
 
@@ -14,7 +15,8 @@ pub struct Lifetimes {
 }
 
 impl Lifetimes {
-    /// A CA signs until a third of its life is left, so a certificate no longer than that cannot outlive it.
+    /// A CA signs certificates until a third of its lifetime is left. So a certificate that is valid for at most that
+    /// third cannot expire after its CA.
     pub fn new(certificate: Duration, ca: Duration) -> Self {
         Self { certificate: certificate.min(ca / 3), ca }
     }
@@ -24,7 +26,7 @@ impl Lifetimes {
         (self.certificate / 10).min(Duration::from_secs(60))
     }
 
-    /// The time between looks at the Secret and `caBundle`, which is also how long a wiped `caBundle` stays so.
+    /// How often we read the Secret and `caBundle`. If someone erases `caBundle`, it stays empty for up to this long.
     pub fn check_every(self) -> Duration {
         (self.certificate / 20).min(Duration::from_secs(5))
     }
@@ -44,7 +46,7 @@ pub struct Holdings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     Keep,
-    /// Nothing usable is left to overlap with: make a CA and a certificate.
+    /// There is no usable CA, so make both a CA and a certificate.
     Start,
     AddCa,
     Issue,
@@ -92,7 +94,7 @@ mod tests {
     }
 
     #[test]
-    fn without_a_live_ca_everything_is_made_anew() {
+    fn without_a_valid_ca_a_new_ca_and_certificate_are_made() {
         assert_eq!(step(None, None, None), Step::Start);
         assert_eq!(step(None, Some(80), None), Step::Start);
         assert_eq!(step(Some(0), Some(80), Some(600)), Step::Start);
@@ -119,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn over_many_generations_the_certificate_is_always_live_and_within_its_ca() {
+    fn over_many_renewals_the_certificate_is_always_valid_and_never_expires_after_its_ca() {
         for (certificate, ca) in [(20, 60), (30, 1000), (500, 90)] {
             let lifetimes = Lifetimes::new(Duration::from_secs(certificate), Duration::from_secs(ca));
             let mut now = at(NOW);

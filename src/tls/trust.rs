@@ -8,7 +8,7 @@ use rustls::{
     pki_types::{ServerName, UnixTime},
 };
 
-use super::{Error, pair};
+use crate::tls::{Error, pair};
 
 /// Whether a client that trusts `bundle` accepts `chain` for `name` now. Both are PEM.
 pub fn verify(chain: &[u8], bundle: &[u8], name: &str) -> Result<(), Error> {

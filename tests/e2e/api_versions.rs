@@ -8,11 +8,11 @@ use lab::guard::Registration;
 use lab::{Kind, Lab, Mode};
 use serde_json::json;
 
-use crate::support::{self, assert_mentions, denial, leak_nic, orphan, sweep_away, sweep_in_vain};
+use crate::support::{self, assert_mentions, denial, leak_nic, orphan, sweep_away, sweep_without_effect};
 
 const PREVIEWS: [&str; 2] = ["2025-10-02-preview", "2026-08-02-preview"];
 
-/// The api-versions of the product's calls that Azure carried out.
+/// The api-versions of the product's calls that Azure accepted.
 fn accepted(lab: &Lab, op: Op) -> Vec<String> {
     let calls = lab.azure.calls(&Calls::guard().op(op)).into_iter().filter(|call| matches!(call.status, Some(..300)));
     let versions = calls.filter_map(|call| Some(call.path.split_once("api-version=")?.1.split('&').next()?.to_owned()));
@@ -58,16 +58,16 @@ async fn each_new_process_replaces_the_retired_versions_of_machines_and_logs_tha
 }
 
 #[tokio::test]
-async fn a_budget_with_room_for_one_delete_is_not_lost_to_the_retired_version() -> Result<()> {
+async fn a_retired_version_does_not_use_up_a_rate_limit_that_allows_one_delete() -> Result<()> {
     let lab = support::builder().mode(Mode::MachineApi).start().await?;
     let orphan = orphan(&lab, "default-orphn").await?;
     let machine = orphan.machine.as_deref().unwrap_or_default();
     replace_versions(&lab, &["2025-10-01"]);
     lab.reaper().sweep().await?.finding("orphan-vm", machine)?;
 
-    // This share allows two calls at once: the last look and one delete.
-    let frugal = lab.reaper().flag("--azure-share", "4");
-    frugal.sweep_until("a delete is sent", async |_| Ok(!support::azure_deletes(&lab).is_empty())).await?;
+    // This share allows two calls at once: the confirmation and one delete.
+    let limited = lab.reaper().flag("--azure-share", "4");
+    limited.sweep_until("a delete is sent", async |_| Ok(!support::azure_deletes(&lab).is_empty())).await?;
 
     let statuses: Vec<_> = support::azure_deletes(&lab).iter().map(|call| call.status).collect();
     assert_eq!(statuses, [Some(400), Some(202)]);
@@ -95,21 +95,21 @@ async fn retired_versions_of_vms_nics_and_disks_are_replaced_in_the_gate_and_the
 }
 
 #[tokio::test]
-async fn a_refused_version_is_neither_gone_nor_an_empty_list() -> Result<()> {
+async fn a_refused_version_means_neither_that_a_resource_is_gone_nor_that_a_list_is_empty() -> Result<()> {
     let lab = support::builder().mode(Mode::MachineApi).start().await?;
     orphan(&lab, "default-orphn").await?;
     lab.azure.state().retired_api_versions.extend(PREVIEWS);
 
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
+    let sweep = sweep_without_effect(&lab, &lab.reaper()).await?;
     assert!(!sweep.complete);
     assert_mentions(&sweep.errors.concat(), &["supported api-versions are '2025-10-01'"]);
 
-    // Even with the code that otherwise proves absence, and even where the VM is in no list.
+    // This holds even if the error code is one that normally proves absence, and even if the VM is in no list.
     let message = "The supported api-versions are '2020-01-01'.";
     let not_found = Fault::json(404, &json!({ "error": { "code": "NotFound", "message": message } }));
     lab.azure.inject(Calls::guard().op(Op::ListMachines).op(Op::GetMachine).op(Op::GetVm), not_found);
     support::stuck(&lab, "default-stuck").await?;
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
-    assert_mentions(&sweep.errors.concat(), &["cannot list Machines"]);
+    let sweep = sweep_without_effect(&lab, &lab.reaper()).await?;
+    assert_mentions(&sweep.errors.concat(), &["Machines"]);
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The real path to Azure: credentials, clouds, paging, throttling, and secrets that stay out of logs.
+//! The real Azure client: credentials, clouds, paging, throttling, and keeping secrets out of logs.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::support::{self, assert_mentions, denial, leak_nic};
 
 const CREDENTIALS: [Credentials; 3] = [Credentials::WorkloadIdentity, Credentials::ClientSecret, Credentials::AzureCli];
 
-/// Reads and deletes both get through.
+/// Checks that both reads and deletes reach Azure.
 async fn collects_a_nic(lab: &Lab, reaper: &Guard<'_>) -> Result<()> {
     let nic = leak_nic(lab, "default-leakd");
     let collected = async |sweep: &lab::guard::Sweep| {
@@ -143,7 +143,7 @@ async fn an_environment_file_describes_a_cloud_of_its_own() -> Result<()> {
     lab.azure.state().behaviour.audience = "https://management.lab.invalid/".into();
     let file = lab.write("environment.json", lab.azure.environment().to_string())?;
     let reaper = lab.reaper().env("AZURE_ENVIRONMENT_FILEPATH", file);
-    // Only once the file is known to be read may it be the one thing that keeps the product off the real Azure.
+    // First check that the file is read. In the next step only the file keeps the product from calling the real Azure.
     assert!(reaper.sweep().await?.complete);
 
     collects_a_nic(&lab, &reaper.without_env("NODECLAIM_GUARD_ARM_ENDPOINT").without_env("AZURE_AUTHORITY_HOST")).await

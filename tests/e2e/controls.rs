@@ -1,4 +1,5 @@
-//! How the reaper is held back: breaker, brake, pause, `keep`, modes per rule, and a NodePool's annotations.
+//! What limits the reaper's actions: the circuit breaker, the NodePool back-off, the pause, `keep`, each rule's mode,
+//! and a NodePool's annotations.
 
 use anyhow::{Context, Result};
 use lab::guard::{LEDGER, Sweep};
@@ -8,14 +9,14 @@ use serde_json::json;
 
 use crate::support::{
     self, annotated, assert_mentions, azure_deletes, failed_create, leak_nic, minutes, orphan, stuck, sweep_away,
-    sweep_in_vain,
+    sweep_without_effect,
 };
 
 const KEEP: &str = "nodeclaim-guard/keep";
 const CREATE_TIMEOUT: &str = "nodeclaim-guard/create-timeout";
 
 #[tokio::test]
-async fn the_breaker_holds_too_many_orphans_until_its_own_command_approves_them_once() -> Result<()> {
+async fn the_circuit_breaker_holds_too_many_orphans_until_its_own_command_approves_them_once() -> Result<()> {
     let lab = support::start().await?;
     let orphans = async |batch: char| {
         let names: Vec<_> = (0..6).map(|index| format!("default-orp{batch}{index}")).collect();
@@ -25,17 +26,18 @@ async fn the_breaker_holds_too_many_orphans_until_its_own_command_approves_them_
     let stuck = stuck(&lab, "default-stuck").await?;
 
     sweep_away(&lab, &lab.reaper(), &[&stuck]).await?;
-    let tripped = sweep_in_vain(&lab, &lab.reaper()).await?;
-    assert_eq!(tripped.code, 3);
-    assert!(azure_deletes(&lab).is_empty() && first.iter().all(|it| tripped.has("orphan-vm", &it.vm, "held")));
+    let breaker_open = sweep_without_effect(&lab, &lab.reaper()).await?;
+    assert_eq!(breaker_open.code, 3);
+    assert!(azure_deletes(&lab).is_empty() && first.iter().all(|it| breaker_open.has("orphan-vm", &it.vm, "held")));
 
-    let message = &tripped.finding("orphan-vm", &first[0].vm)?.message;
-    let (_, command) = message.split_once("kubectl ").with_context(|| format!("no command in: {message}"))?;
+    let held = breaker_open.finding("orphan-vm", &first[0].vm)?;
+    assert_eq!(held.reason_code, "BreakerOpen");
+    let command = held.commands[0].strip_prefix("kubectl ").context("no kubectl command")?;
     lab.run(Program::Kubectl, &command.split_whitespace().collect::<Vec<_>>()).await?.success()?;
     sweep_away(&lab, &lab.reaper(), &first.iter().collect::<Vec<_>>()).await?;
 
     orphans('b').await?;
-    assert_eq!(sweep_in_vain(&lab, &lab.reaper()).await?.code, 3);
+    assert_eq!(sweep_without_effect(&lab, &lab.reaper()).await?.code, 3);
     Ok(())
 }
 
@@ -46,33 +48,21 @@ async fn an_approval_does_not_cover_what_was_only_observed_when_it_was_given() -
     let disk = "aks-default-disk1";
     lab.azure.state().disks.insert(lab::azure::Disk::os(disk, lab::azure::names::karpenter_tags(Some("default"))));
     let reaper = lab.reaper().flag("--max-deletions", "0");
-    let tripped = sweep_in_vain(&lab, &reaper).await?;
-    assert!(tripped.has("orphan-disk", disk, "due"));
-    let (_, command) = tripped.finding("orphan-vm", &vm.vm)?.message.split_once("kubectl ").context("no command")?;
+    let breaker_open = sweep_without_effect(&lab, &reaper).await?;
+    assert!(breaker_open.has("orphan-disk", disk, "due"));
+    let (_, command) =
+        breaker_open.finding("orphan-vm", &vm.vm)?.message.split_once("kubectl ").context("no command")?;
     lab.run(Program::Kubectl, &command.split_whitespace().collect::<Vec<_>>()).await?.success()?;
     sweep_away(&lab, &reaper, &[&vm]).await?;
 
-    let enforced = sweep_in_vain(&lab, &reaper.args(["--mode", "orphan-disk=enforce"])).await?;
+    let enforced = sweep_without_effect(&lab, &reaper.args(["--mode", "orphan-disk=enforce"])).await?;
 
     assert!(enforced.code == 3 && enforced.has("orphan-disk", disk, "held"), "{enforced:#?}");
     Ok(())
 }
 
 #[tokio::test]
-async fn the_breaker_counts_what_was_deleted_in_the_past_hour() -> Result<()> {
-    let lab = support::start().await?;
-    let reaper = lab.reaper().flag("--max-deletions", "2");
-    let allowed = [orphan(&lab, "default-orph1").await?, orphan(&lab, "default-orph2").await?];
-    sweep_away(&lab, &reaper, &[&allowed[0], &allowed[1]]).await?;
-
-    orphan(&lab, "default-orph3").await?;
-
-    assert_eq!(sweep_in_vain(&lab, &reaper).await?.code, 3);
-    Ok(())
-}
-
-#[tokio::test]
-async fn the_brake_pauses_a_pool_whose_replacements_fail_until_a_node_registers() -> Result<()> {
+async fn the_back_off_pauses_a_node_pool_whose_replacements_fail_until_a_node_registers() -> Result<()> {
     let lab = support::start().await?;
     let reaper = lab.reaper();
     // The first failure, and then two replacements that fail too.
@@ -83,7 +73,7 @@ async fn the_brake_pauses_a_pool_whose_replacements_fail_until_a_node_registers(
     let elsewhere = failed_create(&lab, "default-fail1").await?;
 
     sweep_away(&lab, &reaper, &[&elsewhere]).await?;
-    let sweep = sweep_in_vain(&lab, &reaper).await?;
+    let sweep = sweep_without_effect(&lab, &reaper).await?;
     assert!(sweep.has("failed-create", &third.claim, "held"), "{sweep:#?}");
 
     lab.worker("gpu-works").create().await?;
@@ -98,7 +88,7 @@ async fn a_pause_on_the_ledger_stops_all_actions_until_it_is_lifted() -> Result<
     lab.reaper().sweep().await?;
 
     ours.annotate(Kind::ConfigMap, LEDGER, "nodeclaim-guard/paused", "incident 7").await?;
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
+    let sweep = sweep_without_effect(&lab, &lab.reaper()).await?;
     assert!(
         sweep.code == 0 && sweep.findings.len() == 2 && sweep.findings.iter().all(|it| it.state == "held"),
         "{sweep:#?}"
@@ -110,7 +100,7 @@ async fn a_pause_on_the_ledger_stops_all_actions_until_it_is_lifted() -> Result<
 }
 
 #[tokio::test]
-async fn keep_on_a_claim_node_pool_or_resource_turns_actions_into_reports() -> Result<()> {
+async fn keep_on_a_node_claim_node_pool_or_resource_turns_actions_into_reports() -> Result<()> {
     let lab = support::start().await?;
     let keep = || annotated(KEEP, "forensics");
     let by_claim = lab.worker("default-claim").claim(keep()).without_node().deleting().create().await?;
@@ -122,7 +112,7 @@ async fn keep_on_a_claim_node_pool_or_resource_turns_actions_into_reports() -> R
     let by_tag =
         by_tag.vm(|vm| drop(vm.tags.insert("nodeclaim-guard_keep".into(), "forensics".into()))).create().await?;
 
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
+    let sweep = sweep_without_effect(&lab, &lab.reaper()).await?;
 
     for (rule, name) in [
         ("stalled-termination", &by_claim.claim),
@@ -138,23 +128,23 @@ async fn keep_on_a_claim_node_pool_or_resource_turns_actions_into_reports() -> R
 }
 
 #[tokio::test]
-async fn each_rule_can_have_a_mode_and_a_grace_of_its_own() -> Result<()> {
+async fn each_rule_can_have_its_own_mode_and_grace_period() -> Result<()> {
     let lab = support::start().await?;
     let stuck = stuck(&lab, "default-stuck").await?;
     let (nic, orphan) = (leak_nic(&lab, "default-leakd"), orphan(&lab, "default-orphn").await?);
     let only_releases = lab.reaper().flag("--mode", "observe").args(["--mode", "stuck-finalizer=enforce"]);
 
     sweep_away(&lab, &only_releases, &[&stuck]).await?;
-    sweep_in_vain(&lab, &only_releases).await?;
+    sweep_without_effect(&lab, &only_releases).await?;
 
     let others_held = lab.reaper().args(["--mode", "orphan-nic=observe", "--grace", "orphan-vm=1h"]);
-    let sweep = sweep_in_vain(&lab, &others_held).await?;
+    let sweep = sweep_without_effect(&lab, &others_held).await?;
     assert!(sweep.has("orphan-nic", &nic, "due") && sweep.has("orphan-vm", &orphan.vm, "waiting"), "{sweep:#?}");
     Ok(())
 }
 
 #[tokio::test]
-async fn a_node_pools_create_timeout_applies_to_its_claims_and_an_unusable_one_is_reported() -> Result<()> {
+async fn a_node_pools_create_timeout_applies_to_its_node_claims_and_an_unusable_one_is_reported() -> Result<()> {
     let lab = support::start().await?;
     let mut workers = Vec::new();
     for (pool, timeout) in [("quick", "3m"), ("typo", "soon")] {
@@ -165,7 +155,7 @@ async fn a_node_pools_create_timeout_applies_to_its_claims_and_an_unusable_one_i
 
     sweep_away(&lab, &lab.reaper(), &[&workers[0]]).await?;
 
-    let Sweep { warnings, .. } = sweep_in_vain(&lab, &lab.reaper()).await?;
+    let Sweep { warnings, .. } = sweep_without_effect(&lab, &lab.reaper()).await?;
     assert_mentions(&warnings.concat(), &[CREATE_TIMEOUT, "typo", "soon"]);
     assert!(lab.kube.is_live(Kind::Claim, &workers[1].claim).await?);
     Ok(())

@@ -1,4 +1,4 @@
-//! What the gate itself would hold for ever, were it not for the reaper.
+//! Cases in which the gate would deny a release for ever if the reaper did not act.
 
 use anyhow::Result;
 use lab::azure::{Calls, Delete, Failure, Op, Provisioning};
@@ -6,7 +6,7 @@ use lab::guard::Sweep;
 use lab::{Kind, Lab, Mode};
 use serde_json::json;
 
-use crate::support::{self, assert_mentions, azure_deletes, sweep_away, sweep_in_vain};
+use crate::support::{self, assert_mentions, azure_deletes, sweep_away, sweep_without_effect};
 
 async fn until_karpenter_is_denied(lab: &Lab) -> Result<()> {
     lab.karpenter.start();
@@ -19,27 +19,27 @@ async fn two_claims_for_one_node_both_end() -> Result<()> {
     let lab = support::start().await?;
     let _gate = lab.start_gate().await?;
     let first = lab.worker("default-first").deleting().create().await?;
-    let twin = lab.worker("default-twins").provider_id(&first.provider_id).without_vm().without_node();
-    let twin = twin.deleting().create().await?;
+    let second = lab.worker("default-twins").provider_id(&first.provider_id).without_vm().without_node();
+    let second = second.deleting().create().await?;
 
     until_karpenter_is_denied(&lab).await?;
 
-    sweep_away(&lab, &lab.reaper(), &[&first, &twin]).await.map(drop)
+    sweep_away(&lab, &lab.reaper(), &[&first, &second]).await.map(drop)
 }
 
 #[tokio::test]
-async fn a_deleting_claim_never_takes_the_vm_of_its_live_twin() -> Result<()> {
+async fn a_deleting_node_claim_never_deletes_a_vm_that_a_live_node_claim_also_names() -> Result<()> {
     let lab = support::start().await?;
     let live = lab.worker("default-first").create().await?;
     lab.pod("web", &live.node).create().await?;
-    let twin = lab.worker("default-twins").unregistered().provider_id(&live.provider_id).without_vm();
-    twin.deleting().create().await?;
+    let second = lab.worker("default-twins").unregistered().provider_id(&live.provider_id).without_vm();
+    second.deleting().create().await?;
 
-    sweep_in_vain(&lab, &lab.reaper()).await.map(drop)
+    sweep_without_effect(&lab, &lab.reaper()).await.map(drop)
 }
 
 #[tokio::test]
-async fn a_deleting_node_without_a_claim_ends_with_its_vm() -> Result<()> {
+async fn a_deleting_node_without_a_node_claim_ends_with_its_vm() -> Result<()> {
     let lab = support::start().await?;
     let _gate = lab.start_gate().await?;
     let worker = lab.worker("default-noclm").without_claim().create().await?;
@@ -64,7 +64,7 @@ async fn a_vm_that_outlives_its_machine_is_deleted_directly() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_dead_node_whose_machine_hangs_in_its_create_is_reported_with_the_way_out() -> Result<()> {
+async fn a_dead_node_whose_machine_hangs_in_its_create_is_reported_with_a_fix() -> Result<()> {
     let lab = support::builder().mode(Mode::MachineApi).start().await?;
     let worker = lab.worker("default-hangs").unregistered().launched_ago(support::minutes(20)).without_vm();
     let worker = worker.machine(|machine| machine.provisioning = Provisioning::Creating).create().await?;
@@ -73,9 +73,9 @@ async fn a_dead_node_whose_machine_hangs_in_its_create_is_reported_with_the_way_
     let reaper = lab.reaper().flag("--create-timeout", "1s");
 
     let is_reported = async |sweep: &Sweep| Ok(sweep.has("uninitialized-node", &worker.claim, "reported"));
-    reaper.sweep_until("the claim is reported", is_reported).await?;
+    reaper.sweep_until("the NodeClaim is reported", is_reported).await?;
     lab.kube.delete(Kind::Claim, &worker.claim).await?;
-    sweep_in_vain(&lab, &reaper).await?.finding("blocked-drain", &worker.claim)?;
+    sweep_without_effect(&lab, &reaper).await?.finding("blocked-drain", &worker.claim)?;
     lab.kube.delete(Kind::Node, &worker.node).await?;
 
     sweep_away(&lab, &reaper, &[&worker]).await.map(drop)
@@ -101,12 +101,12 @@ async fn a_delete_that_hangs_or_fails_is_repeated() -> Result<()> {
 async fn with_karpenter_uninstalled_a_running_node_ends_once_a_person_has_drained_it() -> Result<()> {
     let lab = support::start().await?;
     let _gate = lab.start_gate().await?;
-    // Deleting the NodePool deletes its claims, and nobody is left to drain their Nodes.
+    // Deleting the NodePool deletes its NodeClaims, and nobody is left to drain their Nodes.
     let busy = lab.worker("default-works").deleting().create().await?;
     lab.pod("web", &busy.node).create().await?;
     let untouched = lab.worker("other-stays").create().await?;
 
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
+    let sweep = sweep_without_effect(&lab, &lab.reaper()).await?;
     assert_mentions(&sweep.finding("blocked-drain", &busy.claim)?.message, &["web"]);
 
     // What `kubectl drain` and `kubectl delete node` do.

@@ -1,4 +1,4 @@
-//! Settings that nobody gave are read off the cluster, remembered, and never guessed.
+//! Settings that were not given are discovered from the cluster and remembered. They are never guessed.
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -9,7 +9,7 @@ use lab::guard::Registration;
 use lab::{Kind, Lab, Mode, Worker};
 use serde_json::json;
 
-use crate::support::{self, annotated, assert_mentions, denial, minutes, orphan, sweep_away, sweep_in_vain};
+use crate::support::{self, annotated, assert_mentions, denial, minutes, orphan, sweep_away, sweep_without_effect};
 
 /// Removes a node at once, as if Karpenter had consolidated it between two sweeps.
 async fn scale_away(lab: &Lab, worker: &Worker) -> Result<()> {
@@ -28,7 +28,8 @@ async fn unbootstrapped(lab: &Lab) -> Result<Worker> {
 }
 
 #[tokio::test]
-async fn scope_cluster_and_machines_pool_are_discovered_and_outlast_the_last_claim() -> Result<()> {
+async fn scope_cluster_and_machines_pool_are_discovered_and_remembered_after_the_last_node_claim_is_gone() -> Result<()>
+{
     let lab = support::builder().mode(Mode::MachineApi).start().await?;
     let reaper = lab.reaper().discovering();
     let only = lab.worker("default-alive").create().await?;
@@ -40,11 +41,11 @@ async fn scope_cluster_and_machines_pool_are_discovered_and_outlast_the_last_cla
 }
 
 #[tokio::test]
-async fn the_provision_mode_is_discovered_and_its_rule_rests_until_then() -> Result<()> {
+async fn the_provision_mode_is_discovered_and_its_rule_does_not_run_until_then() -> Result<()> {
     let lab = support::builder().mode(Mode::BootstrappingClient).start().await?;
     let reaper = lab.reaper().discovering();
     let abandoned = unbootstrapped(&lab).await?;
-    sweep_in_vain(&lab, &reaper).await?;
+    sweep_without_effect(&lab, &reaper).await?;
 
     lab.worker("default-alive").create().await?;
 
@@ -58,11 +59,11 @@ async fn the_vm_that_registered_last_tells_the_provision_mode() -> Result<()> {
     lab.worker("default-newer").create().await?;
     unbootstrapped(&lab).await?;
 
-    sweep_in_vain(&lab, &lab.reaper().discovering()).await.map(drop)
+    sweep_without_effect(&lab, &lab.reaper().discovering()).await.map(drop)
 }
 
 #[tokio::test]
-async fn nodes_in_two_groups_ask_for_the_flag_that_settles_it() -> Result<()> {
+async fn nodes_in_two_resource_groups_give_an_error_that_names_the_flag_to_set() -> Result<()> {
     let lab = support::start().await?;
     let elsewhere = names::provider_id(&names::vm_id("aks-default-other")).replace("mc_lab_prod", "mc_lab_staging");
     lab.kube
@@ -95,7 +96,7 @@ async fn vms_that_disagree_on_the_cluster_name_make_nothing_ours() -> Result<()>
 }
 
 #[tokio::test]
-async fn a_neighbours_name_in_the_flag_deletes_nothing_even_in_sweeps_without_lists() -> Result<()> {
+async fn another_clusters_name_in_the_flag_deletes_nothing_even_in_sweeps_without_lists() -> Result<()> {
     let lab = support::start().await?;
     let alive = lab.worker("default-alive").vm(|vm| vm.created = Timestamp::now() + minutes(1)).create().await?;
     let theirs = lab.worker("default-other").without_claim().without_node();
@@ -112,7 +113,7 @@ async fn a_neighbours_name_in_the_flag_deletes_nothing_even_in_sweeps_without_li
     }
     assert_eq!(lab.azure.calls(&Calls::guard().op(Op::ListVms)).len(), 1);
 
-    // Nor when the cluster has scaled to no node that could show the mistake.
+    // Nothing is deleted even after the last NodeClaim that showed the wrong name is gone.
     lab.kube.strip_finalizers(Kind::Claim, &alive.claim).await?;
     lab.kube.delete(Kind::Claim, &alive.claim).await?;
     let sweep = reaper.flag("--inventory-every", "0s").sweep().await?;
@@ -126,7 +127,7 @@ async fn a_neighbours_name_in_the_flag_deletes_nothing_even_in_sweeps_without_li
 }
 
 #[tokio::test]
-async fn claims_in_two_machines_pools_ask_for_the_flag_that_settles_it() -> Result<()> {
+async fn node_claims_in_two_machines_pools_give_an_error_that_names_the_flag_to_set() -> Result<()> {
     let lab = support::builder().mode(Mode::MachineApi).start().await?;
     let elsewhere = names::machine_id("default-other").replace(MACHINES_POOL, "secondpool");
     lab.worker("default-alive").create().await?;
@@ -147,7 +148,8 @@ async fn the_gate_discovers_its_scope() -> Result<()> {
     let worker = lab.worker("default-alive").create().await?;
     let _gate = lab.gate()?.discovering().install(Registration::Enforcing).await?;
 
-    // Until it has, it denies for want of knowing.
+    // The gate denies every release until it has found its resource group,
+    // so wait for a denial that names the VM's state.
     let knows = async || Ok(denial(lab.kube.strip_finalizers(Kind::Claim, &worker.claim).await)?.contains("running"));
     lab.until("the gate names the VM's state", knows).await
 }

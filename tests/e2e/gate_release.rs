@@ -1,4 +1,4 @@
-//! The gate's release table, row by row, through the API server.
+//! Tests each row of the table of releases in `docs/gate.md`, through the API server.
 
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ async fn a_release_is_denied_while_the_vm_exists_in_any_state() -> Result<()> {
             lab.kube.strip_finalizers(Kind::Node, &worker.node).await,
             lab.kube.patch_status(Kind::Node, &worker.node, through_status).await,
         ] {
-            assert_mentions(&denial(attempt)?, &[&worker.vm, state, "kubectl"]);
+            assert_mentions(&denial(attempt)?, &["[VmExists]", &worker.vm, state, "kubectl"]);
         }
     }
     Ok(())
@@ -112,7 +112,7 @@ async fn a_provider_id_outside_our_scope_is_released_with_a_warning() -> Result<
     for (index, provider_id) in foreign.iter().enumerate() {
         let worker = lab.worker(&format!("default-else{index}")).provider_id(provider_id).draining().create().await?;
         for (kind, name) in [(Kind::Node, &worker.node), (Kind::Claim, &worker.claim)] {
-            assert_mentions(&lab.kube.strip_finalizers(kind, name).await?.warnings.concat(), &["providerID"]);
+            assert_mentions(&lab.kube.strip_finalizers(kind, name).await?.warnings.concat(), &["[OutOfScope]"]);
         }
     }
     assert!(lab.azure.calls(&Calls::guard()).is_empty());
@@ -130,7 +130,7 @@ async fn a_provider_id_in_another_letter_case_is_still_ours() -> Result<()> {
 }
 
 #[tokio::test]
-async fn on_unknown_allow_releases_a_claim_with_a_warning() -> Result<()> {
+async fn on_unknown_allow_releases_a_node_claim_with_a_warning() -> Result<()> {
     let lab = support::start().await?;
     let _gate = lab.gate()?.flag("--on-unknown", "allow").install(Registration::Enforcing).await?;
     let worker = lab.worker("default-doubt").deleting().create().await?;
@@ -138,7 +138,7 @@ async fn on_unknown_allow_releases_a_claim_with_a_warning() -> Result<()> {
 
     let warnings = lab.kube.strip_finalizers(Kind::Claim, &worker.claim).await?.warnings;
 
-    assert_mentions(&warnings.concat(), &[&worker.vm, "InternalServerError"]);
+    assert_mentions(&warnings.concat(), &["[VmUnconfirmed]", &worker.vm, "InternalServerError"]);
     Ok(())
 }
 
@@ -157,7 +157,10 @@ async fn a_404_proves_nothing_while_an_unregistered_claims_vm_may_be_yet_to_appe
     let (coming, failed) = (coming.create().await?, failed.create().await?);
 
     denial(lab.kube.strip_finalizers(Kind::Claim, &young.claim).await)?;
-    assert_mentions(&denial(lab.kube.strip_finalizers(Kind::Claim, &coming.claim).await)?, &["Machine"]);
+    assert_mentions(
+        &denial(lab.kube.strip_finalizers(Kind::Claim, &coming.claim).await)?,
+        &["[VmSettling]", "Machine"],
+    );
     lab.kube.strip_finalizers(Kind::Claim, &old.claim).await?;
     lab.kube.strip_finalizers(Kind::Claim, &failed.claim).await.map(drop)
 }
@@ -170,7 +173,7 @@ async fn a_gate_that_waits_on_azure_answers_before_the_api_server_gives_up() -> 
     lab.azure.inject(Calls::guard().op(Op::GetVm), Fault::Hang);
 
     // Had the API server given up, this would be its 500 and not the gate's 403.
-    assert_mentions(&denial(lab.kube.strip_finalizers(Kind::Claim, &worker.claim).await)?, &["timed out"]);
+    assert_mentions(&denial(lab.kube.strip_finalizers(Kind::Claim, &worker.claim).await)?, &["[VmUnconfirmed]"]);
     Ok(())
 }
 

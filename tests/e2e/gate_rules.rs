@@ -1,4 +1,4 @@
-//! The gate beyond its release table: identity, override, observe mode and shutdown.
+//! The gate's other behaviour: changes of identity, the override, observe mode and shutdown.
 
 use anyhow::Result;
 use lab::azure::{Calls, Fault, Op};
@@ -15,7 +15,7 @@ fn overridden_release(reason: &str) -> Value {
 }
 
 #[tokio::test]
-async fn a_launched_claims_identity_may_neither_change_nor_go() -> Result<()> {
+async fn a_launched_node_claims_identity_may_be_neither_changed_nor_removed() -> Result<()> {
     let lab = support::builder().mode(Mode::MachineApi).start().await?;
     let _gate = lab.start_gate().await?;
     let worker = lab.worker("default-ident").create().await?;
@@ -25,7 +25,7 @@ async fn a_launched_claims_identity_may_neither_change_nor_go() -> Result<()> {
     for id in changes(&worker.provider_id) {
         let changed =
             lab.kube.patch_status(Kind::Claim, &worker.claim, json!({ "status": { "providerID": id } })).await;
-        assert_mentions(&denial(changed)?, &["providerID"]);
+        assert_mentions(&denial(changed)?, &["[IdentityChanged]", "providerID"]);
     }
     for id in changes(&machine) {
         let patch = json!({ "metadata": { "annotations": { MACHINE_ANNOTATION: id } } });
@@ -38,7 +38,7 @@ async fn a_launched_claims_identity_may_neither_change_nor_go() -> Result<()> {
 }
 
 #[tokio::test]
-async fn an_override_lifts_the_gate_and_is_recorded_with_who_and_why() -> Result<()> {
+async fn an_override_switches_the_gate_off_and_is_recorded_with_who_and_why() -> Result<()> {
     let lab = support::start().await?;
     let gate = lab.start_gate().await?;
     let worker = lab.worker("default-force").draining().create().await?;
@@ -86,7 +86,7 @@ async fn observe_mode_is_the_default_and_turns_each_denial_into_a_warning() -> R
     let change = lab.kube.patch_status(Kind::Claim, &worker.claim, json!({ "status": { "providerID": null } })).await?;
 
     assert_mentions(&release.warnings.concat(), &[&worker.vm, "running"]);
-    assert_mentions(&change.warnings.concat(), &["providerID"]);
+    assert_mentions(&change.warnings.concat(), &["[IdentityChanged]", "providerID"]);
     assert_eq!(gate.metrics().await?.sum("nodeclaim_guard_gate_verdicts_total", &[("verdict", "would_deny")]), 2.0);
     Ok(())
 }

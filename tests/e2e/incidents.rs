@@ -1,4 +1,4 @@
-//! The five incidents, with the gate enforcing and, where it says so, Karpenter at work.
+//! The five main incidents, with the gate in enforce mode. Karpenter runs only in the tests that start it.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::support::{self, assert_mentions, azure_deletes, claim_that_is, has_vanished, provision_until, sweep_away};
 
-/// Sweeps until `worker` is gone without a trace, and Karpenter has brought up another in its place.
+/// Sweeps until nothing is left of `worker`, and waits until Karpenter has replaced it.
 async fn sweep_until_replaced(lab: &Lab, reaper: &Guard<'_>, worker: &Worker) -> Result<()> {
     sweep_away(lab, reaper, &[worker]).await?;
     let replaced = async || Ok(claim_that_is(lab, "Registered").await?.is_some() && lab.karpenter.pollers() == 0);
@@ -41,7 +41,7 @@ async fn a_karpenter_that_releases_early_is_held_until_the_vm_is_really_gone() -
 }
 
 #[tokio::test]
-async fn a_claim_that_karpenter_leaves_terminating_is_released_once_its_vm_is_gone() -> Result<()> {
+async fn a_node_claim_that_karpenter_leaves_terminating_is_released_once_its_vm_is_gone() -> Result<()> {
     let lab = support::start().await?;
     let _gate = lab.start_gate().await?;
     lab.azure.state().behaviour.not_found_code = "NotFound";
@@ -65,7 +65,7 @@ async fn a_release_leaves_other_finalizers_and_needs_no_webhook() -> Result<()> 
     let worker = lab.worker("default-share").without_vm().claim(finalizers).deleting().create().await?;
 
     let released = async |_: &_| Ok(!lab.kube.get(Kind::Claim, &worker.claim).await?.has_karpenter_finalizer());
-    lab.reaper().sweep_until("the claim is released", released).await?;
+    lab.reaper().sweep_until("the NodeClaim is released", released).await?;
 
     assert_eq!(
         lab.kube.get(Kind::Claim, &worker.claim).await?.finalizers(),
@@ -81,16 +81,16 @@ async fn a_blocked_drain_is_left_alone_however_old() -> Result<()> {
     let _gate = lab.start_gate().await?;
     let month = Duration::from_secs(30 * 24 * 3600);
     let old = |claim| lab.worker(claim).launched_ago(month).draining().create();
-    let (budget, pinned, volume) =
+    let (under_pdb, pinned, volume) =
         (old("default-budgt").await?, old("default-pinnd").await?, old("default-volum").await?);
-    lab.pod("database", &budget.node).under_budget().create().await?;
+    lab.pod("database", &under_pdb.node).under_budget().create().await?;
     lab.pod("training", &pinned.node).do_not_disrupt().create().await?;
     lab.kube.attach_volume("pvc-data", &volume.node).await?;
     lab.karpenter.start();
 
     let sweep = lab.reaper().sweep_thoroughly().await?;
 
-    for (worker, obstacle) in [(&budget, "database"), (&pinned, "training"), (&volume, "pvc-data")] {
+    for (worker, obstacle) in [(&under_pdb, "database"), (&pinned, "training"), (&volume, "pvc-data")] {
         assert_mentions(&sweep.finding("blocked-drain", &worker.claim)?.message, &[obstacle]);
         assert!(lab.kube.get(Kind::Claim, &worker.claim).await?.has_karpenter_finalizer());
         assert!(lab.kube.get(Kind::Node, &worker.node).await?.has_karpenter_finalizer());
@@ -143,12 +143,12 @@ async fn a_slow_but_healthy_create_is_left_alone() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_create_that_never_ends_is_gone_after_its_bound_and_so_is_its_poller() -> Result<()> {
+async fn a_create_that_never_ends_is_gone_after_its_timeout_and_so_is_its_poller() -> Result<()> {
     let lab = support::start().await?;
     let _gate = lab.start_gate().await?;
     let worker = hanging_create(&lab).await?;
 
-    // The bound is on this claim alone, so that a slow machine cannot make its replacement late too.
+    // Only this NodeClaim gets the short timeout, so that its replacement cannot time out too on a slow machine.
     lab.kube.annotate(Kind::Claim, &worker.claim, "nodeclaim-guard/create-timeout", "2s").await?;
 
     sweep_until_replaced(&lab, &lab.reaper(), &worker).await
@@ -177,7 +177,9 @@ async fn a_launch_that_hangs_on_its_nic_stops_freezing_scale_up() -> Result<()> 
     let worker = Worker::named(lab.kube.list(Kind::Claim).await?[0].name(), Mode::Scriptless);
 
     let impatient = lab.reaper().flag("--launch-timeout", "2s");
-    impatient.sweep_until("the claim is gone", async |_| lab.kube.is_gone(Kind::Claim, &worker.claim).await).await?;
+    impatient
+        .sweep_until("the NodeClaim is gone", async |_| lab.kube.is_gone(Kind::Claim, &worker.claim).await)
+        .await?;
 
     sweep_until_replaced(&lab, &lab.reaper(), &worker).await
 }
@@ -189,7 +191,7 @@ async fn a_nic_reserved_for_a_failed_vm_is_collected_when_the_reservation_ends()
     lab.azure.state().behaviour.nic_reservation = Duration::from_secs(8);
     lab.azure.state().next_creates.push_back(Create::Refused);
 
-    // The refused claim went and its replacement came while the NIC was still there.
+    // The refused NodeClaim was deleted and replaced while its NIC still existed.
     let replacement = provision_until(&lab, "Registered").await?;
     let nic = lab.azure.state().nics.names().into_iter().find(|nic| *nic != replacement.vm).unwrap();
     let refused = Worker::named(nic.trim_start_matches("aks-"), Mode::Scriptless);

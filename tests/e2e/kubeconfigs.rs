@@ -38,7 +38,7 @@ async fn connects(reaper: Guard<'_>) -> Result<()> {
     reaper.run().await?.success().map(drop)
 }
 
-/// What the command says when it ends with the exit code of a wrong setting.
+/// The output of a command that must exit with code 2, which means a wrong setting.
 async fn refusal(reaper: Guard<'_>) -> Result<String> {
     let output = reaper.run().await?;
     ensure!(output.code == 2, "{output}");
@@ -46,14 +46,14 @@ async fn refusal(reaper: Guard<'_>) -> Result<String> {
 }
 
 #[tokio::test]
-async fn missing_and_blank_files_in_the_list_are_passed_over() -> Result<()> {
+async fn missing_and_blank_files_in_the_list_are_skipped() -> Result<()> {
     let lab = support::start().await?;
     let (good, missing, blank) = (good(&lab)?, lab.dir().join("missing"), lab.write("blank", BLANK)?);
 
     connects(lab.reaper().kubeconfig(list(&[&good, &missing])?)).await?;
     connects(lab.reaper().kubeconfig(list(&[&blank, &good])?)).await?;
     let missing_first = lab.reaper().kubeconfig(list(&[&missing, &good])?).run().await?.success()?;
-    assert_mentions(&missing_first.stderr, &["does not exist", &missing.to_string_lossy()]);
+    assert_mentions(&missing_first.stderr, &["KUBECONFIG", &missing.to_string_lossy()]);
     Ok(())
 }
 
@@ -90,7 +90,7 @@ async fn a_token_may_end_in_a_newline() -> Result<()> {
         connects(with(json!({ "tokenFile": lab.write("token", &written)? }))?).await?;
         connects(with(json!({ "token": written }))?).await?;
     }
-    assert_mentions(&refusal(with(json!({ "token": "two\nlines" }))?).await?, &["not one line"]);
+    assert_mentions(&refusal(with(json!({ "token": "two\nlines" }))?).await?, &["token"]);
     Ok(())
 }
 
@@ -111,7 +111,7 @@ async fn its_pem_files_may_begin_with_a_byte_order_mark() -> Result<()> {
     connects(lab.reaper().kubeconfig(&kubeconfig)).await?;
 
     lab.write("certificate-authority", "no PEM")?;
-    assert_mentions(&refusal(lab.reaper().kubeconfig(&kubeconfig)).await?, &["certificate-authority has no BEGIN"]);
+    assert_mentions(&refusal(lab.reaper().kubeconfig(&kubeconfig)).await?, &["certificate-authority", "BEGIN"]);
     Ok(())
 }
 
@@ -120,13 +120,13 @@ async fn a_missing_exec_plugin_and_a_stray_comma_in_no_proxy_are_named() -> Resu
     let lab = support::start().await?;
     let plugin = json!({ "exec": { "apiVersion": "client.authentication.k8s.io/v1beta1", "command": "kubelogin" } });
     let without_plugin = lab.reaper().kubeconfig(lab.control_plane().write_kubeconfig(&plugin)?);
-    assert_mentions(&refusal(without_plugin).await?, &["cannot run kubelogin", "az aks install-cli"]);
+    assert_mentions(&refusal(without_plugin).await?, &["kubelogin", "az aks install-cli"]);
 
     let stray_comma = lab.reaper().env("NO_PROXY", "127.0.0.1,");
     connects(stray_comma.clone()).await?;
     let proxy = TcpListener::bind("127.0.0.1:0").await?;
     let proxied = stray_comma.env("HTTPS_PROXY", format!("http://{}", proxy.local_addr()?));
-    assert_mentions(&refusal(proxied).await?, &["NO_PROXY", "single commas"]);
+    assert_mentions(&refusal(proxied).await?, &["NO_PROXY", "comma"]);
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::support::{self, assert_mentions, stuck, sweep_away};
 
-/// A claim that the next enforcing sweep would release.
+/// A NodeClaim that the next enforcing sweep would release.
 async fn due(lab: &Lab) -> Result<Worker> {
     let worker = stuck(lab, "default-stuck").await?;
     let observer = lab.reaper().flag("--mode", "observe");
@@ -39,7 +39,7 @@ async fn a_lost_ledger_starts_the_graces_again() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_damaged_ledger_is_set_aside_and_the_graces_start_again() -> Result<()> {
+async fn a_damaged_ledger_is_set_aside_and_the_grace_periods_start_again() -> Result<()> {
     let lab = support::start().await?;
     let worker = due(&lab).await?;
     let whole = read(&lab).await?;
@@ -50,8 +50,8 @@ async fn a_damaged_ledger_is_set_aside_and_the_graces_start_again() -> Result<()
     let sweep = lab.reaper().sweep().await?;
     assert!(sweep.has("stuck-finalizer", &worker.claim, "waiting"), "{sweep:#?}");
     assert_mentions(&[sweep.warnings, sweep.errors].concat().concat(), &["nodeclaim-guard-ledger-damaged"]);
-    let shelf = lab.kube.within(NAMESPACE).get(Kind::ConfigMap, "nodeclaim-guard-ledger-damaged").await?;
-    assert!(shelf["data"].as_object().is_some_and(|data| data.values().any(|copy| copy == damaged)), "{shelf:?}");
+    let saved = lab.kube.within(NAMESPACE).get(Kind::ConfigMap, "nodeclaim-guard-ledger-damaged").await?;
+    assert!(saved["data"].as_object().is_some_and(|data| data.values().any(|copy| copy == damaged)), "{saved:?}");
     sweep_away(&lab, &lab.reaper(), &[&worker]).await.map(drop)
 }
 
@@ -67,7 +67,7 @@ async fn a_ledger_of_a_newer_format_is_left_as_it_is() -> Result<()> {
     let output = lab.reaper().run().await?;
 
     assert_ne!(output.code, 0, "{output}");
-    assert_mentions(&output.stderr, &["format 2"]);
+    assert_mentions(&output.stderr, &["[LedgerTooNew]"]);
     assert_eq!(read(&lab).await?, newer.to_string());
     assert!(lab.kube.exists(Kind::Claim, &worker.claim).await?);
     Ok(())

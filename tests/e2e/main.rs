@@ -8,6 +8,8 @@ mod cli;
 mod controls;
 mod deadlocks;
 mod discovery;
+#[cfg(target_os = "linux")]
+mod endurance;
 mod gate_release;
 mod gate_rules;
 mod incidents;
@@ -20,6 +22,7 @@ mod ordinary_day;
 mod outages;
 mod real_clusters;
 mod refusals;
+mod released;
 mod reports;
 mod rules;
 mod safety;

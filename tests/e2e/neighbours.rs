@@ -1,4 +1,4 @@
-//! Only ours: the node resource group is shared with other people's resources.
+//! The reaper deletes only our resources, although the node resource group also has other people's.
 
 use anyhow::Result;
 use lab::azure::names::{self, CLUSTER_TAG};
@@ -6,7 +6,7 @@ use lab::azure::{Disk, Machine, Nic, ScaleSet, State, Tags, Vm};
 use lab::{Kind, Mode};
 use serde_json::json;
 
-use crate::support::{self, azure_deletes, leak_nic, orphan, sweep_in_vain};
+use crate::support::{self, azure_deletes, leak_nic, orphan, sweep_without_effect};
 
 fn ours() -> Tags {
     names::karpenter_tags(Some("default"))
@@ -77,11 +77,11 @@ async fn a_claim_that_points_at_someone_elses_vm_does_not_make_it_ours() -> Resu
     let theirs = theirs.create().await?;
     lab.worker("default-notag").without_node().deleting().vm(|vm| vm.tags.clear()).create().await?;
 
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
+    let sweep = sweep_without_effect(&lab, &lab.reaper()).await?;
 
     assert!(
         sweep.findings.iter().any(|finding| finding.name == theirs.claim),
-        "it is held and not reported: {sweep:#?}"
+        "the NodeClaim is stuck but was not reported: {sweep:#?}"
     );
     assert!(lab.kube.exists(Kind::Claim, &theirs.claim).await?);
     Ok(())

@@ -1,4 +1,5 @@
-//! An ordinary day beside an enforcing gate and reaper with their default waits: no denial, no action and no alert.
+//! Normal scaling causes no denial, no action and no alert,
+//! with the gate and the reaper in enforce mode and default waits.
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
@@ -18,12 +19,12 @@ struct Day<'a> {
 }
 
 impl Day<'_> {
-    /// Both processes' metrics. Whichever holds the Lease serves the reaper's figures.
+    /// Both processes' metrics. Whichever holds the Lease serves the reaper's metrics.
     async fn scrape(&self) -> Result<Metrics> {
         Ok(Metrics([self.gate.metrics().await?.0, self.reaper.metrics().await?.0].concat()))
     }
 
-    /// Waits until `holds` does, and fails as soon as a scrape on the way shows cause for an alert.
+    /// Waits until `holds` returns true. Fails as soon as a scrape shows something that would fire an alert.
     async fn quietly_until(&self, what: &str, mut holds: impl AsyncFnMut(&Metrics) -> Result<bool>) -> Result<()> {
         let probe = async || {
             let metrics = self.scrape().await?;
@@ -67,7 +68,8 @@ fn ensure_quiet(metrics: &Metrics) -> Result<()> {
     Ok(())
 }
 
-/// A sweep can meet a deletion under way. A finding in its grace fires no alert, and `blocked-drain` only after a day.
+/// A sweep can see a deletion in progress.
+/// A finding in its grace period fires no alert, and `blocked-drain` fires one only after a day.
 fn is_no_cause_for_alert(finding: &Finding) -> bool {
     finding.state == "waiting" || finding.rule == "blocked-drain"
 }

@@ -6,7 +6,7 @@ use lab::cluster::FINALIZER;
 use lab::guard::OVERRIDE;
 use serde_json::json;
 
-use crate::support::{self, annotated, assert_mentions, minutes, sweep_in_vain};
+use crate::support::{self, annotated, assert_mentions, minutes, sweep_without_effect};
 
 #[tokio::test]
 async fn what_needs_a_person_is_reported_and_never_acted_on() -> Result<()> {
@@ -25,7 +25,7 @@ async fn what_needs_a_person_is_reported_and_never_acted_on() -> Result<()> {
     let unclaimed = old("default-noclm").without_claim().create().await?;
     lab.azure.state().add_vm(Vm::new("fleet_8c1f2a90", names::karpenter_tags(Some("default"))));
 
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
+    let sweep = sweep_without_effect(&lab, &lab.reaper()).await?;
 
     assert_eq!(sweep.code, 0);
     for (rule, name, evidence) in [
@@ -33,10 +33,10 @@ async fn what_needs_a_person_is_reported_and_never_acted_on() -> Result<()> {
         ("scale-up-frozen", &frozen.claim, "providerID"),
         ("foreign-finalizer", &foreign.claim, "example.com/backup"),
         ("standing-override", &exempt.claim, "last week's outage"),
-        ("uninitialized-node", &uninitialized.claim, "initialized"),
+        ("uninitialized-node", &uninitialized.claim, "Initialized"),
         ("stopped-vm", &stopped.claim, "stopped"),
         ("missing-node", &missing.claim, "Node"),
-        ("unclaimed-node", &unclaimed.node, "claim"),
+        ("unclaimed-node", &unclaimed.node, "NodeClaim"),
         ("unrecognised", "fleet_8c1f2a90", "tag"),
     ] {
         let finding = sweep.finding(rule, name)?;
@@ -53,7 +53,7 @@ async fn a_healthy_cluster_has_no_findings_and_costs_only_the_lists() -> Result<
     lab.worker("default-older").launched_ago(minutes(600)).claim(shared).create().await?;
     lab.worker("default-newer").uninitialized().create().await?;
 
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
+    let sweep = sweep_without_effect(&lab, &lab.reaper()).await?;
 
     assert!(sweep.code == 0 && sweep.complete && sweep.findings.is_empty() && sweep.warnings.is_empty(), "{sweep:#?}");
     let calls = lab.azure.calls(&lab::azure::Calls::guard());

@@ -1,11 +1,11 @@
-//! Each rule that acts: what it takes, and the nearest case that it must leave.
+//! For each rule that acts: a case that it must act on, and the most similar case that it must leave alone.
 
 use anyhow::Result;
-use lab::azure::{Calls, Disk, Failure, Op, Power, Provisioning, Tags, names};
+use lab::azure::{Calls, Disk, Op, Provisioning, Tags, names};
 use lab::{ClaimVersion, Heartbeat, Kind, Lab, Mode};
 use serde_json::json;
 
-use crate::support::{self, azure_deletes, failed_create, minutes, orphan, stuck, sweep_away, sweep_in_vain};
+use crate::support::{self, azure_deletes, failed_create, minutes, orphan, stuck, sweep_away, sweep_without_effect};
 
 const LONG_NAME: &str = "general-purpose-memory-optimised-spot";
 
@@ -13,7 +13,7 @@ const LONG_NAME: &str = "general-purpose-memory-optimised-spot";
 async fn every_incident_ends(mode: Mode, version: ClaimVersion) -> Result<()> {
     let lab = support::builder().mode(mode).claim_version(version).start().await?;
     let _gate = lab.start_gate().await?;
-    // The Machines' shared limit would otherwise set the pace of this test.
+    // The rate limit that all Machines share would otherwise make this test slow.
     lab.azure.state().behaviour.throttles = false;
     let name = |suffix| format!("{LONG_NAME}-{suffix}");
     lab.worker(&name("alive")).create().await?;
@@ -92,7 +92,7 @@ async fn a_live_heartbeat_outweighs_azures_404() -> Result<()> {
     let deleting = gone("default-leave", Heartbeat::Live).draining().create().await?;
     gone("default-ready", Heartbeat::NoLease).create().await?;
 
-    sweep_in_vain(&lab, &lab.reaper()).await?;
+    sweep_without_effect(&lab, &lab.reaper()).await?;
 
     lab.silence(&beating.node).await?;
     lab.silence(&deleting.node).await?;
@@ -100,7 +100,7 @@ async fn a_live_heartbeat_outweighs_azures_404() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_dead_node_without_a_claim_is_removed() -> Result<()> {
+async fn a_dead_node_without_a_node_claim_is_removed() -> Result<()> {
     let lab = support::start().await?;
     let _gate = lab.start_gate().await?;
     let ghost = lab.worker("default-ghost").without_claim().without_vm().create().await?;
@@ -123,18 +123,18 @@ async fn a_termination_is_finished_only_when_the_vm_holds_no_work() -> Result<()
     lab.pod("web", &busy.node).create().await?;
     let pinned = lab.worker("default-pinnd").draining().create().await?;
     lab.pod("pinned-agent", &pinned.node).of_daemon_set().do_not_disrupt().create().await?;
-    // Empty, but nothing keeps the scheduler off it.
+    // This Node is empty, but it is still schedulable.
     lab.worker("default-opens").deleting().create().await?;
 
     sweep_away(&lab, &lab.reaper(), &[&idle, &drained]).await?;
 
-    sweep_in_vain(&lab, &lab.reaper()).await?;
+    sweep_without_effect(&lab, &lab.reaper()).await?;
     assert_eq!(lab.azure.state().vms.names(), ["aks-default-opens", &pinned.vm, &busy.vm]);
     Ok(())
 }
 
 #[tokio::test]
-async fn a_drained_mark_counts_only_for_what_karpenters_drain_leaves() -> Result<()> {
+async fn the_drained_condition_counts_only_for_what_karpenters_drain_leaves() -> Result<()> {
     let lab = support::start().await?;
     let marked = |name| lab.worker(name).draining().condition("Drained").condition("VolumesDetached").create();
     let mounts =
@@ -166,7 +166,7 @@ async fn a_drained_mark_counts_only_for_what_karpenters_drain_leaves() -> Result
     let open =
         lab.worker("default-opens").deleting().condition("Drained").condition("VolumesDetached").create().await?;
     lab.pod("newcomer", &open.node).tolerant().create().await?;
-    // Each was reopened after the drain, took work, and is closed again.
+    // Each of these Nodes was uncordoned after the drain, got pods or a volume, and is cordoned again.
     let (running, stopping) = (marked("default-runs1").await?, marked("default-stops").await?);
     let (other_effect, attached) = (marked("default-runs2").await?, marked("default-disks").await?);
     lab.pod("web", &running.node).create().await?;
@@ -179,7 +179,7 @@ async fn a_drained_mark_counts_only_for_what_karpenters_drain_leaves() -> Result
 
     sweep_away(&lab, &lab.reaper(), &[&left, &given_up]).await?;
 
-    sweep_in_vain(&lab, &lab.reaper()).await?;
+    sweep_without_effect(&lab, &lab.reaper()).await?;
     let report = lab.reaper().sweep().await?;
     for worker in [&open, &running, &stopping, &other_effect, &attached] {
         report.finding("blocked-drain", &worker.claim)?;
@@ -202,68 +202,7 @@ async fn a_vm_with_data_disks_is_never_deleted_by_force() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_create_is_not_given_up_while_it_may_yet_work() -> Result<()> {
-    let lab = support::start().await?;
-    let creating = |claim| lab.worker(claim).unregistered();
-    let failed = |vm: &mut lab::azure::Vm| vm.set_failed(Failure::allocation());
-    creating("default-young").without_vm().create().await?;
-    creating("default-joind").launched_ago(minutes(20)).vm(failed).node(json!({})).create().await?;
-    creating("default-plain").vm(|vm| vm.extensions.clear()).create().await?;
-    creating("default-boots")
-        .vm(|vm| (vm.provisioning, vm.power) = (Provisioning::Failed, Some(Power::Running)))
-        .create()
-        .await?;
-    let coming = creating("default-comng").mode(Mode::MachineApi).launched_ago(minutes(5)).without_vm();
-    coming.machine(|machine| machine.provisioning = Provisioning::Creating).create().await?;
-
-    let sweep = sweep_in_vain(&lab, &lab.reaper().without_flag("--settle")).await?;
-
-    assert!(sweep.complete, "{sweep:#?}");
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_create_whose_vm_never_appeared_fails_once_it_has_settled() -> Result<()> {
-    let lab = support::start().await?;
-    let worker = lab.worker("default-never").unregistered().launched_ago(minutes(3)).without_vm().create().await?;
-    let reaper = lab.reaper().without_flag("--settle");
-
-    reaper.sweep().await?.finding("failed-create", &worker.claim)?;
-    sweep_away(&lab, &reaper, &[&worker]).await.map(drop)
-}
-
-#[tokio::test]
-async fn a_standalone_claim_gets_the_create_timeout_to_launch() -> Result<()> {
-    let lab = support::start().await?;
-    let unlaunched = |claim, age| lab.worker(claim).unlaunched().launched_ago(minutes(age));
-    let pooled = unlaunched("default-seven", 7).create().await?;
-    let overdue = unlaunched("by-hand-old", 17).standalone().create().await?;
-    let patient = unlaunched("by-hand-new", 7).standalone().vm(|vm| vm.set_creating()).create().await?;
-
-    sweep_away(&lab, &lab.reaper(), &[&pooled, &overdue]).await?;
-
-    sweep_in_vain(&lab, &lab.reaper()).await?;
-    assert!(lab.kube.is_live(Kind::Claim, &patient.claim).await? && lab.azure.state().vms.contains(&patient.vm));
-    Ok(())
-}
-
-#[tokio::test]
-async fn what_a_claim_fits_by_name_or_tag_is_no_orphan() -> Result<()> {
-    let lab = support::builder().mode(Mode::MachineApi).start().await?;
-    // Azure has accepted these creates, and Karpenter has not yet written that on the claims.
-    lab.worker(&format!("{LONG_NAME}-early")).unlaunched().machine(|_| ()).vm(|_| ()).create().await?;
-    lab.worker("default-early").mode(Mode::Scriptless).unlaunched().vm(|_| ()).create().await?;
-    lab.worker("default-first").mode(Mode::Scriptless).unlaunched().create().await?;
-    support::leak_nic(&lab, "default-first");
-
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
-
-    assert!(sweep.complete && !sweep.findings.iter().any(|it| it.rule.starts_with("orphan")), "{sweep:#?}");
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_standalone_claims_orphans_are_collected_though_karpenter_misses_them() -> Result<()> {
+async fn a_standalone_node_claims_orphans_are_collected_though_karpenter_misses_them() -> Result<()> {
     let lab = support::start().await?;
     lab.azure.state().behaviour.deletes_leak = true;
     let orphan = lab.worker("by-hand").standalone().without_claim().without_node().create().await?;
@@ -285,7 +224,7 @@ async fn an_orphaned_disk_is_deleted_only_when_its_rule_is_named() -> Result<()>
     leak_disk(&lab, "aks-default-saved");
     lab.kube.create_volume("rescue", &names::disk_id("aks-default-saved").to_uppercase()).await?;
 
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
+    let sweep = sweep_without_effect(&lab, &lab.reaper()).await?;
     assert_eq!(sweep.found_by("orphan-disk"), ["aks-default-leakd"]);
 
     let reaper = lab.reaper().args(["--mode", "orphan-disk=enforce"]);

@@ -1,4 +1,4 @@
-//! The devices that every sweep has: complete evidence, right cluster, the Lease, the last look and Events.
+//! The safety checks of every sweep: complete evidence, the right cluster, the Lease, the confirmation and Events.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use crate::support::{self, assert_mentions, azure_deletes, failed_create, leak_n
 const LEASE: &str = "nodeclaim-guard-reaper";
 
 #[tokio::test]
-async fn nothing_is_acted_on_at_first_sight_or_within_its_grace() -> Result<()> {
+async fn nothing_is_acted_on_at_first_sight_or_within_its_grace_period() -> Result<()> {
     let lab = support::start().await?;
     let stuck = stuck(&lab, "default-stuck").await?;
 
@@ -30,7 +30,7 @@ async fn nothing_is_acted_on_at_first_sight_or_within_its_grace() -> Result<()> 
 }
 
 #[tokio::test]
-async fn a_rule_whose_list_is_cut_off_rests_while_the_others_go_on() -> Result<()> {
+async fn a_rule_whose_list_is_cut_off_does_not_act_while_the_others_go_on() -> Result<()> {
     let lab = support::start().await?;
     let stuck = stuck(&lab, "default-stuck").await?;
     leak_nic(&lab, "default-leakd");
@@ -64,7 +64,7 @@ async fn a_vm_list_that_is_silently_empty_proves_nothing() -> Result<()> {
 #[tokio::test]
 async fn the_wrong_cluster_is_refused() -> Result<()> {
     let lab = support::start().await?;
-    // Seen from another cluster, every VM of ours lacks a claim.
+    // Seen from another cluster, every VM of ours lacks a NodeClaim.
     orphan(&lab, "default-alive").await?;
     lab.kube.delete(Kind::Node, SYSTEM_NODE).await?;
     let elsewhere = names::provider_id(&names::vm_id("aks-staging-abcde")).replace("mc_lab_prod", "mc_lab_staging");
@@ -75,25 +75,25 @@ async fn the_wrong_cluster_is_refused() -> Result<()> {
     for _ in 0..3 {
         let output = lab.reaper().run().await?;
         assert_eq!(output.code, 2, "{output}");
-        assert_mentions(&output.to_string(), &[names::NODE_GROUP]);
+        assert_mentions(&output.to_string(), &["[WrongCluster]", names::NODE_GROUP]);
     }
     assert!(azure_deletes(&lab).is_empty());
     Ok(())
 }
 
 #[tokio::test]
-async fn a_missing_crd_is_an_error_and_no_empty_list() -> Result<()> {
+async fn a_missing_crd_is_an_error_and_not_an_empty_list() -> Result<()> {
     let lab = support::builder().fresh().start().await?;
     orphan(&lab, "default-orphn").await?;
     lab.reaper().sweep().await?;
 
     lab.kube.delete(Kind::Crd, "nodeclaims.karpenter.sh").await?;
-    lab.until("claims are not served", async || Ok(lab.kube.list(Kind::Claim).await.is_err())).await?;
+    lab.until("NodeClaims are not served", async || Ok(lab.kube.list(Kind::Claim).await.is_err())).await?;
 
     for _ in 0..2 {
         let output = lab.reaper().run().await?;
         assert_ne!(output.code, 0, "{output}");
-        assert_mentions(&output.to_string(), &["NodeClaim", "CRD"]);
+        assert_mentions(&output.to_string(), &["[CrdMissing]"]);
     }
     assert!(azure_deletes(&lab).is_empty());
     Ok(())
@@ -205,7 +205,7 @@ async fn join(lab: &Lab, worker: &Worker) -> Result<()> {
 }
 
 #[tokio::test]
-async fn the_last_look_spares_a_claim_whose_node_joins_at_the_last_moment() -> Result<()> {
+async fn the_confirmation_spares_a_node_claim_whose_node_joins_at_the_last_moment() -> Result<()> {
     let lab = support::start().await?;
     let worker = failed_create(&lab, "default-late1").await?;
 
@@ -216,7 +216,7 @@ async fn the_last_look_spares_a_claim_whose_node_joins_at_the_last_moment() -> R
 }
 
 #[tokio::test]
-async fn the_last_look_spares_a_vm_that_gets_a_pod_at_the_last_moment() -> Result<()> {
+async fn the_confirmation_spares_a_vm_that_gets_a_pod_at_the_last_moment() -> Result<()> {
     let lab = support::start().await?;
     let worker = lab.worker("default-late2").draining().create().await?;
 
@@ -227,7 +227,7 @@ async fn the_last_look_spares_a_vm_that_gets_a_pod_at_the_last_moment() -> Resul
 }
 
 #[tokio::test]
-async fn the_last_look_spares_a_new_claim_of_the_same_name() -> Result<()> {
+async fn the_confirmation_spares_a_new_node_claim_of_the_same_name() -> Result<()> {
     let lab = support::start().await?;
     let worker = lab.worker("default-again").without_vm().without_node().deleting().create().await?;
 
@@ -243,7 +243,7 @@ async fn the_last_look_spares_a_new_claim_of_the_same_name() -> Result<()> {
 }
 
 #[tokio::test]
-async fn the_last_look_spares_a_new_vm_of_the_same_name() -> Result<()> {
+async fn the_confirmation_spares_a_new_vm_of_the_same_name() -> Result<()> {
     let lab = support::start().await?;
     let worker = orphan(&lab, "default-again").await?;
     lab.reaper().flag("--mode", "observe").sweep_thoroughly().await?;
@@ -260,7 +260,7 @@ async fn the_last_look_spares_a_new_vm_of_the_same_name() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_claim_that_freezes_scale_up_is_released_before_older_ones() -> Result<()> {
+async fn a_node_claim_that_freezes_scale_up_is_released_before_older_ones() -> Result<()> {
     let lab = support::start().await?;
     for index in 0..16 {
         lab.worker(&format!("default-old{index:02}")).without_vm().without_node().deleting().create().await?;
@@ -270,8 +270,9 @@ async fn a_claim_that_freezes_scale_up_is_released_before_older_ones() -> Result
     let frozen = lab.worker("default-zzzzz").unlaunched().deleting().create().await?;
     reaper.clone().flag("--mode", "observe").sweep().await?;
 
-    // Each last look at an older claim now hangs, and would take every turn.
-    let _slow = lab.azure.inject(Calls::guard().op(Op::GetVm).after(16), Fault::Hang);
+    // The confirmation of each older NodeClaim now hangs. If they ran first, they would use every concurrent slot.
+    let hang = |index| Calls::guard().op(Op::GetVm).named(&format!("aks-default-old{index:02}")).after(1);
+    let _slow: Vec<_> = (0..16).map(|index| lab.azure.inject(hang(index), Fault::Hang)).collect();
     let _sweep = reaper.spawn()?;
 
     lab.until_gone(Kind::Claim, &frozen.claim).await?;

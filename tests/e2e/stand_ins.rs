@@ -1,4 +1,4 @@
-//! The lab without the product. The other tests prove something only if these hold.
+//! Tests of the lab itself, without the product. The other tests prove something only if these pass.
 
 use std::time::Duration;
 
@@ -183,7 +183,7 @@ async fn karpenter_replaces_a_create_that_it_sees_fail() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_claim_without_a_provider_id_stops_karpenters_provisioning() -> Result<()> {
+async fn a_node_claim_without_a_provider_id_stops_karpenters_provisioning() -> Result<()> {
     let lab = support::start().await?;
     let held = json!({ "metadata": { "finalizers": ["example.com/hold"] } });
     let frozen = lab.worker("other-froze").unlaunched().claim(held).deleting().create().await?;
@@ -199,7 +199,7 @@ async fn a_claim_without_a_provider_id_stops_karpenters_provisioning() -> Result
 }
 
 #[tokio::test]
-async fn karpenters_drain_waits_for_a_budget() -> Result<()> {
+async fn karpenters_drain_waits_for_a_pod_disruption_budget() -> Result<()> {
     let lab = support::start().await?;
     let worker = lab.worker("default-drain").deleting().create().await?;
     lab.pod("db", &worker.node).under_budget().create().await?;

@@ -1,4 +1,4 @@
-//! What most scenarios need.
+//! Helpers that most tests use.
 
 use std::time::Duration;
 
@@ -17,17 +17,17 @@ pub async fn start() -> Result<Lab> {
     builder().start().await
 }
 
-/// A claim that is not deleting and has `condition`, if there is one.
+/// A NodeClaim that is not deleting and has `condition`, if there is one.
 pub async fn claim_that_is(lab: &Lab, condition: &str) -> Result<Option<Worker>> {
     let fits = |claim: &Object| claim.is(condition) && !claim.is_deleting();
     let claim = lab.kube.list(Kind::Claim).await?.into_iter().find(fits);
     Ok(claim.map(|claim| Worker::named(claim.name(), lab.karpenter.settings().mode)))
 }
 
-/// Asks Karpenter for one node of the pool `default`, and waits until a claim has `condition`.
+/// Asks Karpenter for one node of the NodePool `default`, and waits until a NodeClaim has `condition`.
 pub async fn provision_until(lab: &Lab, condition: &str) -> Result<Worker> {
     lab.karpenter.demand("default", 1);
-    lab.until_some(&format!("a claim is {condition}"), async || claim_that_is(lab, condition).await).await
+    lab.until_some(&format!("a NodeClaim is {condition}"), async || claim_that_is(lab, condition).await).await
 }
 
 /// Whether nothing is left of `worker`, in the cluster or in Azure.
@@ -49,17 +49,17 @@ pub fn leak_nic(lab: &Lab, claim: &str) -> String {
     name
 }
 
-/// Seeds a running VM, and in a Machine mode its Machine, with neither claim nor Node.
+/// Seeds a running VM, and in a Machine mode its Machine, with neither NodeClaim nor Node.
 pub async fn orphan(lab: &Lab, claim: &str) -> Result<Worker> {
     lab.worker(claim).without_claim().without_node().create().await
 }
 
-/// Seeds a deleting claim and Node whose VM is gone.
+/// Seeds a deleting NodeClaim and Node whose VM is gone.
 pub async fn stuck(lab: &Lab, claim: &str) -> Result<Worker> {
     lab.worker(claim).without_vm().without_machine().draining().create().await
 }
 
-/// Seeds a claim whose VM failed before any Node joined.
+/// Seeds a NodeClaim whose VM failed before any Node joined.
 pub async fn failed_create(lab: &Lab, claim: &str) -> Result<Worker> {
     lab.worker(claim).unregistered().vm(|vm| vm.set_failed(Failure::allocation())).create().await
 }
@@ -73,12 +73,12 @@ pub async fn sweep_away(lab: &Lab, reaper: &Guard<'_>, workers: &[&Worker]) -> R
     reaper.sweep_until(&format!("nothing is left of {workers:?}"), all_gone).await
 }
 
-/// The deletes that the product has sent to Azure, whatever came of them.
+/// The deletes that the product has sent to Azure, whether or not they succeeded.
 pub fn azure_deletes(lab: &Lab) -> Vec<Call> {
     lab.azure.calls(&Calls::guard().deletes())
 }
 
-/// The message of the gate's denial that `result` must be.
+/// Returns the message of the gate's denial. Fails if `result` is not a denial.
 pub fn denial(result: Result<Answer>) -> Result<String> {
     let refusal = Refusal::of(result)?;
     anyhow::ensure!(refusal.code == 403 && refusal.message.contains("denied the request"), "not a denial: {refusal}");
@@ -102,15 +102,15 @@ pub fn annotated(key: &str, value: &str) -> Value {
     json!({ "metadata": { "annotations": { key: value } } })
 }
 
-/// Sweeps thoroughly, and asserts that no claim, Node or Azure resource was touched. Returns the last sweep.
-pub async fn sweep_in_vain(lab: &Lab, reaper: &Guard<'_>) -> Result<Sweep> {
-    let world = async || {
+/// Sweeps thoroughly, and asserts that no NodeClaim, Node or Azure resource was touched. Returns the last sweep.
+pub async fn sweep_without_effect(lab: &Lab, reaper: &Guard<'_>) -> Result<Sweep> {
+    let snapshot = async || {
         let objects = [lab.kube.list(Kind::Claim).await?, lab.kube.list(Kind::Node).await?].concat();
         let state = |it: &Object| format!("{} deleting={} {:?}", it.name(), it.is_deleting(), it.finalizers());
         anyhow::Ok((objects.iter().map(state).collect::<Vec<_>>(), azure_deletes(lab).len()))
     };
-    let before = world().await?;
+    let before = snapshot().await?;
     let sweep = reaper.sweep_thoroughly().await?;
-    assert_eq!(world().await?, before, "{sweep:#?}");
+    assert_eq!(snapshot().await?, before, "{sweep:#?}");
     Ok(sweep)
 }

@@ -1,4 +1,4 @@
-//! `reap --watch`: it needs no schedule, takes its cues from the cluster, and leads alone.
+//! `reap --watch` needs no schedule, because changes in the cluster trigger its sweeps. Only one replica is the leader.
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -7,10 +7,10 @@ use lab::guard::{Guard, Resident, Sweep};
 use lab::{Kind, Lab};
 
 use crate::support::{self, has_vanished};
-use crate::survival::proxy::{Proxy, Trouble};
-use crate::survival::scene::{Scene, hand_lease_to, lease_holder};
+use crate::survival::proxy::{Proxy, ProxyFault};
+use crate::survival::scenario::{Scenario, hand_lease_to, lease_holder};
 
-/// Starts `reaper` with one inventory at the start and none after, and waits for its first sweep.
+/// Starts `reaper` so that it lists Azure's resources only once, and waits for its first sweep.
 async fn lead(lab: &Lab, reaper: Guard<'_>) -> Result<Resident> {
     let resident = reaper.flag("--inventory-every", "1h").watch().await?;
     lab.until("it has swept", async || Ok(resident.has_swept())).await?;
@@ -29,7 +29,7 @@ async fn until_led_by(lab: &Lab, resident: &Resident) -> Result<()> {
 }
 
 #[tokio::test]
-async fn it_acts_when_a_grace_ends_with_no_schedule_and_no_further_event() -> Result<()> {
+async fn it_acts_when_a_grace_period_ends_with_no_schedule_and_no_further_event() -> Result<()> {
     let lab = support::start().await?;
     let resident = lead(&lab, lab.reaper().flag("--grace", "6s")).await?;
 
@@ -43,10 +43,10 @@ async fn it_acts_when_a_grace_ends_with_no_schedule_and_no_further_event() -> Re
 }
 
 #[tokio::test]
-async fn a_claims_disappearance_leads_to_its_nic_and_disk_without_an_inventory() -> Result<()> {
+async fn a_node_claims_disappearance_leads_to_its_nic_and_disk_without_an_inventory() -> Result<()> {
     let lab = support::start().await?;
     let _resident = lead(&lab, lab.reaper().args(["--mode", "orphan-disk=enforce"])).await?;
-    // Younger than the inventory, so that only the claim can lead to them.
+    // These are newer than the lists from Azure, so the reaper can find their resources only through the NodeClaim.
     let (leaving, staying) = (lab.worker("default-leave").create().await?, lab.worker("default-stays").create().await?);
     lab.azure.state().behaviour.deletes_leak = true;
 
@@ -84,21 +84,21 @@ async fn a_leader_that_loses_the_lease_stands_by_until_it_is_free_again() -> Res
     let mut resident = lead(&lab, lab.reaper()).await?;
 
     hand_lease_to(&lab, Some("another-reaper")).await?;
-    resident.process.wait_until("it has stepped down", async |log| log.stderr().contains("lost the Lease")).await?;
-    let scene = Scene::set(&lab).await?;
-    let looks =
+    resident.process.wait_until("it has stepped down", async |log| log.stderr().contains("LeaseUnavailable")).await?;
+    let scenario = Scenario::set(&lab).await?;
+    let lease_reads =
         || anyhow::Ok(lab.control_plane().audit_log()?.iter().filter(|it| it.name.ends_with("-reaper")).count());
-    let before = looks()?;
-    lab.until("it has looked at the Lease three times more", async || Ok(looks()? >= before + 3)).await?;
+    let before = lease_reads()?;
+    lab.until("it has read the Lease three times more", async || Ok(lease_reads()? >= before + 3)).await?;
     assert!(lab.azure.calls(&Calls::guard().op(Op::GetVm)).is_empty(), "it swept without the Lease");
 
     hand_lease_to(&lab, None).await?;
-    lab.until_gone(Kind::Claim, &scene.stuck.claim).await?;
-    scene.assert_unharmed().await
+    lab.until_gone(Kind::Claim, &scenario.stuck.claim).await?;
+    scenario.assert_unharmed().await
 }
 
 #[tokio::test]
-async fn its_admin_port_serves_probes_and_figures_and_sigterm_gives_the_lease_back() -> Result<()> {
+async fn its_admin_port_serves_probes_and_metrics_and_sigterm_gives_the_lease_back() -> Result<()> {
     let lab = support::start().await?;
     lab.worker("default-stuck").without_vm().deleting().without_node().create().await?;
     let resident = lead(&lab, lab.reaper().flag("--grace", "1h")).await?;
@@ -106,7 +106,7 @@ async fn its_admin_port_serves_probes_and_figures_and_sigterm_gives_the_lease_ba
     assert_eq!(resident.admin("/healthz").await?, "ok\n");
     let labels = [("rule", "stuck-finalizer"), ("state", "waiting")];
     let waiting = async || Ok(resident.metrics().await?.sum("nodeclaim_guard_reaper_findings", &labels) == 1.0);
-    lab.until("the finding is in the figures", waiting).await?;
+    lab.until("the finding is in the metrics", waiting).await?;
     assert!(lease_holder(&lab).await?.is_some());
 
     resident.stop().await?.success()?;
@@ -139,10 +139,10 @@ async fn what_happened_while_a_watch_expired_is_not_missed() -> Result<()> {
     let mut resident = lead(&lab, lab.reaper().kubeconfig(&proxy.kubeconfig)).await?;
     lab.until("both watches are open", async || Ok(proxy.answered("watch=true", 200) >= 2)).await?;
 
-    let reopening = proxy.inject(Trouble::Hold, |request| request.contains("watch=true"));
+    let reopening = proxy.inject(ProxyFault::Hold, |request| request.contains("watch=true"));
     proxy.end_watches();
     lab.until("it asks to go on watching", async || Ok(reopening.hits() >= 2)).await?;
-    let scene = Scene::set(&lab).await?;
+    let scenario = Scenario::set(&lab).await?;
     lab.control_plane().compact().await?;
     reopening.lift();
 
@@ -150,7 +150,7 @@ async fn what_happened_while_a_watch_expired_is_not_missed() -> Result<()> {
         .process
         .wait_until("it is told that the watch has expired", async |log| log.stderr().contains("too old"))
         .await?;
-    lab.until_gone(Kind::Claim, &scene.stuck.claim).await?;
+    lab.until_gone(Kind::Claim, &scenario.stuck.claim).await?;
     lab.until("both watches are open again", async || Ok(proxy.answered("watch=true", 200) >= 6)).await?;
-    scene.assert_unharmed().await
+    scenario.assert_unharmed().await
 }

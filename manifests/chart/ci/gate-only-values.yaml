@@ -1,4 +1,5 @@
-# The gate with the least rights: its scope is given and its certificate is someone else's job.
+# The gate with the fewest permissions: the subscription and node resource group are set, and the certificate comes from
+# an existing Secret.
 azure:
   subscriptionId: 00000000-0000-0000-0000-000000000001
   nodeResourceGroup: MC_prod_prod_westeurope

@@ -1,4 +1,4 @@
-# The reaper alone, in a cloud of its own, acting on one rule, with the scheduling defaults taken away.
+# Only the reaper, in a custom Azure cloud, with one rule in enforce mode and without the default scheduling settings.
 azure:
   environment:
     resourceManagerEndpoint: https://management.cloud.example/

@@ -1,8 +1,8 @@
 # Prometheus alert rules. Each has a section in the runbook and a test in manifests/tests/alerts.yaml.
 #
-# The gate's counters belong to one process, so they are summed. The reaper's figures come from the ledger, and
-# whichever pod holds a Lease serves them: they are reduced with `max` before anything else, so that a handover
-# between pods neither counts twice nor restarts an alert's clock.
+# Each gate pod has its own counters, so the rules sum them. The reaper's metrics come from the ledger (the reaper's
+# state ConfigMap), and whichever pod holds the metrics Lease serves them. The rules apply `max` to those metrics first,
+# so that nothing is counted twice, and no alert's `for` timer restarts, when the Lease moves to another pod.
 groups:
   - name: nodeclaim-guard-gate
     rules:
@@ -11,28 +11,30 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: No gate replica with a valid certificate is being scraped.
+          summary: Prometheus scrapes no replica of the gate (the admission webhook) that has a valid certificate.
           runbook_url: docs/runbook.md#nodeclaimguardgatedown
       - alert: NodeClaimGuardCertificateExpiring
         expr: min by (cluster) (nodeclaim_guard_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 86400
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The gate's certificate has less than a week left.
+          summary: The gate's certificate expires in less than a week.
           runbook_url: docs/runbook.md#nodeclaimguardcertificateexpiring
       - alert: NodeClaimGuardGateCannotVerify
         expr: sum by (cluster) (rate(nodeclaim_guard_gate_verdicts_total{reason="unknown"}[10m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The gate keeps getting no answer from Azure about VMs.
+          summary: The gate cannot check whether VMs exist, because its calls to Azure keep failing.
           runbook_url: docs/runbook.md#nodeclaimguardgatecannotverify
       - alert: NodeClaimGuardReleasesDenied
         expr: sum by (cluster, reason) (rate(nodeclaim_guard_gate_verdicts_total{reason=~"vm_exists|identity"}[10m])) > 0
         for: 30m
         labels: {severity: info}
         annotations:
-          summary: Something keeps trying a change that the gate objects to ({{ $labels.reason }}).
+          summary: >-
+            A client keeps trying to remove Karpenter's finalizer while the VM exists, or to change which VM a
+            NodeClaim refers to ({{ $labels.reason }}).
           runbook_url: docs/runbook.md#nodeclaimguardreleasesdenied
       - alert: NodeClaimGuardGateSlow
         expr: |-
@@ -40,17 +42,17 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: One verdict in ten takes more than 2 seconds.
+          summary: The gate takes more than 2 seconds to answer at least 10% of admission requests.
           runbook_url: docs/runbook.md#nodeclaimguardgateslow
       - alert: NodeClaimGuardGateRejectingRequests
         expr: sum by (cluster, reason) (rate(nodeclaim_guard_gate_rejected_requests_total[10m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The gate keeps rejecting requests unread ({{ $labels.reason }}).
+          summary: The gate keeps rejecting requests without evaluating them ({{ $labels.reason }}).
           runbook_url: docs/runbook.md#nodeclaimguardgaterejectingrequests
 
-  # `or`, not `+`: a resident reaper reports the same calls under both names.
+  # These rules use `or`, not `+`, because a reaper that runs as a Deployment reports the same calls in both metrics.
   - name: nodeclaim-guard-azure
     rules:
       - alert: NodeClaimGuardAzureDenied
@@ -61,10 +63,11 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Azure keeps refusing our identity.
+          summary: Azure keeps denying nodeclaim-guard's calls because of a missing permission, lock or deny assignment.
           runbook_url: docs/runbook.md#nodeclaimguardazuredenied
       - alert: NodeClaimGuardAzureThrottled
-        # Half an hour, as nothing is sent, and so nothing counted, while a Retry-After of up to 20 minutes lasts.
+        # The window is 30 minutes because a Retry-After can last 20 minutes, and no call is sent or counted during that
+        # time.
         expr: |-
           sum by (cluster) (rate(nodeclaim_guard_azure_requests_total{outcome="throttled"}[30m])) > 0
           or
@@ -72,7 +75,7 @@ groups:
         for: 35m
         labels: {severity: warning}
         annotations:
-          summary: Azure keeps throttling us, and probably Karpenter too.
+          summary: Azure keeps throttling nodeclaim-guard, and probably Karpenter too.
           runbook_url: docs/runbook.md#nodeclaimguardazurethrottled
 
   - name: nodeclaim-guard-reaper
@@ -82,21 +85,21 @@ groups:
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: A NodeClaim without a providerID keeps Karpenter from adding nodes.
+          summary: A NodeClaim without a providerID is stopping Karpenter from adding nodes.
           runbook_url: docs/runbook.md#nodeclaimguardscaleupfrozen
       - alert: NodeClaimGuardReaperFiguresAbsent
         expr: absent(nodeclaim_guard_reaper_last_sweep_timestamp_seconds)
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: No pod serves the reaper's figures, so its other alerts cannot fire.
+          summary: No pod serves the reaper's metrics, so the reaper's other alerts cannot fire.
           runbook_url: docs/runbook.md#nodeclaimguardreaperfiguresabsent
       - alert: NodeClaimGuardReaperNotSweeping
         expr: time() - max by (cluster) (nodeclaim_guard_reaper_last_sweep_timestamp_seconds) > 600
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The reaper has stopped sweeping.
+          summary: The reaper (the clean-up job) has not finished a run for more than 10 minutes.
           runbook_url: docs/runbook.md#nodeclaimguardreapernotsweeping
       - alert: NodeClaimGuardSweepsIncomplete
         expr: |-
@@ -105,24 +108,26 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Sweeps lack evidence, so some rules do not act.
+          summary: The reaper cannot read everything it needs from Azure or Kubernetes, so some rules do not act.
           runbook_url: docs/runbook.md#nodeclaimguardsweepsincomplete
       - alert: NodeClaimGuardBreakerTripped
         expr: max by (cluster) (nodeclaim_guard_reaper_breaker_tripped) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: More VMs or disks look orphaned than the reaper may delete without approval.
+          summary: >-
+            The reaper's circuit breaker has tripped. More VMs and disks look orphaned than the reaper may delete
+            without approval.
           runbook_url: docs/runbook.md#nodeclaimguardbreakertripped
       - alert: NodeClaimGuardPaused
         expr: max by (cluster) (nodeclaim_guard_reaper_paused) > 0
         for: 4h
         labels: {severity: info}
         annotations:
-          summary: The reaper has been paused for hours.
+          summary: The reaper has been paused for more than 4 hours.
           runbook_url: docs/runbook.md#nodeclaimguardpaused
       - alert: NodeClaimGuardActionsFailing
-        # Over an hour, as a refused action is tried again hourly.
+        # The window is longer than an hour, because the reaper retries a refused action only once an hour.
         expr: |-
           sum by (cluster, rule) (
             increase(max by (cluster, rule, outcome) (nodeclaim_guard_reaper_actions_total{outcome=~"failed|refused"})[70m:1m])
@@ -131,20 +136,22 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: The reaper cannot carry out {{ $labels.rule }}.
+          summary: The reaper's actions for rule {{ $labels.rule }} keep failing.
           runbook_url: docs/runbook.md#nodeclaimguardactionsfailing
       - alert: NodeClaimGuardFindingsNotActedOn
         expr: max by (cluster, rule) (nodeclaim_guard_reaper_findings{state=~"due|held"}) > 0
         for: 1h
         labels: {severity: info}
         annotations:
-          summary: Findings of {{ $labels.rule }} are due, and the mode or a safety device keeps the reaper from acting.
+          summary: >-
+            Rule {{ $labels.rule }} has found problems whose grace period has passed, but observe mode or a safety
+            check stops the reaper from acting.
           runbook_url: docs/runbook.md#nodeclaimguardfindingsnotactedon
       - alert: NodeClaimGuardCreatesTimingOut
         expr: increase(max by (cluster) (nodeclaim_guard_reaper_creates_timed_out_total)[1h:1m]) >= 3
         labels: {severity: warning}
         annotations:
-          summary: Three or more creates timed out within an hour.
+          summary: Three or more NodeClaims timed out waiting for a Node within the last hour.
           runbook_url: docs/runbook.md#nodeclaimguardcreatestimingout
       - alert: NodeClaimGuardDeletionBlocked
         expr: |-
@@ -164,5 +171,7 @@ groups:
           ) > 3600
         labels: {severity: info}
         annotations:
-          summary: A finding of {{ $labels.rule }}, which the reaper never acts on, is over an hour old.
+          summary: >-
+            Rule {{ $labels.rule }} found a problem over an hour ago. The reaper only reports this kind of problem, so
+            a person must fix it.
           runbook_url: docs/runbook.md#nodeclaimguardneedsaperson

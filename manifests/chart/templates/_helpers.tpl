@@ -1,6 +1,6 @@
 {{/*
-Object names do not depend on the release's. A cluster has one installation, Azure's federated credentials name the
-service accounts, and Helm refuses a second release because the names are taken.
+Object names do not include the Helm release name, because Azure's federated credentials refer to the service accounts
+by name. A cluster must have only one installation, and the fixed names make Helm refuse a second release.
 
 Templates that differ by component take (list $ "gate") or (list $ "reaper").
 */}}
@@ -46,13 +46,13 @@ labels:
 nodeclaim-guard-gate.{{ .Release.Namespace }}.svc
 {{- end }}
 
-{{/* Each source has a Secret of its own, so that none finds another's content after a switch. */}}
+{{/* Each tls.source has its own Secret, so that a new source never reads what the previous source wrote. */}}
 {{- define "guard.tlsSecret" -}}
 {{- $names := dict "self" "nodeclaim-guard-tls" "cert-manager" "nodeclaim-guard-cert-manager" "secret" .Values.tls.secret.name }}
 {{- get $names .Values.tls.source }}
 {{- end }}
 
-{{/* Not empty if some pod stays up to serve the reaper's figures. */}}
+{{/* Not empty if a long-running pod serves the reaper's metrics. */}}
 {{- define "guard.servesReaperFigures" -}}
 {{- if and .Values.reaper.enabled (or .Values.gate.enabled (eq .Values.reaper.kind "Deployment")) }}true{{ end }}
 {{- end }}
@@ -85,8 +85,8 @@ automountServiceAccountToken: false
 {{- end }}
 
 {{/*
-A role and its binding to a component's service account; cluster-wide without a namespace.
-Takes a dict: root, component, name, namespace, and rules, the name of a template.
+A Role and its binding to a component's service account. If no namespace is given, both are cluster-wide.
+Takes a dict: root, component, name, namespace, and rules (the name of the template that renders the rules).
 */}}
 {{- define "guard.grant" -}}
 {{- $kind := ternary "ClusterRole" "Role" (empty .namespace) }}

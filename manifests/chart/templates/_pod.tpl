@@ -20,7 +20,7 @@
 {{- end }}
 {{- $scheduling := set (deepCopy $values.pods) "tolerations" $tolerations }}
 {{- $annotations := deepCopy ($values.pods.annotations | default dict) }}
-{{- /* Both are read once, when a pod starts, so a change must replace the pods. */}}
+{{- /* A pod reads its config files and its identity only at start-up, so a change must replace the pods. */}}
 {{- $_ := set $annotations "checksum/config" (list $files $own.identity $values.azure.tenantId | toJson | sha256sum) -}}
 metadata:
   labels:
@@ -96,7 +96,10 @@ spec:
         timeoutSeconds: 5
         failureThreshold: 6
       {{- else if $values.aksAutomatic }}
-      {{- /* Deployment Safeguards ask for both probes on every container, and a single sweep listens on no port. */}}
+      {{- /*
+      Deployment Safeguards require both probes on every container. The CronJob's pod listens on no port, so its probes
+      run a command.
+      */}}
       {{- range list "readinessProbe" "livenessProbe" }}
       {{ . }}:
         exec:
@@ -156,7 +159,7 @@ spec:
 {{- $_ := set $env "AZURE_ENVIRONMENT_FILEPATH" "/etc/nodeclaim-guard/config/environment.json" }}
 {{- end }}
 {{- if $values.extraCA }}
-{{- /* Either variable alone would replace the image's roots. */}}
+{{- /* Set both variables. With only one, the image's root certificates would no longer be trusted. */}}
 {{- $_ := set $env "SSL_CERT_FILE" "/etc/nodeclaim-guard/config/ca.crt" }}
 {{- $_ := set $env "SSL_CERT_DIR" "/etc/ssl/certs" }}
 {{- end }}
@@ -192,7 +195,7 @@ spec:
 {{- end }}
 {{- end }}
 
-{{/* A component that stays. A new pod is ready before an old one stops. */}}
+{{/* The Deployment of a long-running component. In a rollout, a new pod is ready before an old pod stops. */}}
 {{- define "guard.deployment" -}}
 apiVersion: apps/v1
 kind: Deployment

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::{azure::answer::tests::answer, model::failure::Cause};
+use crate::{azure::answer::tests::answer, model::error::ErrorKind};
 
 fn body(path: &str, mut rest: Value) -> Vec<u8> {
     rest["id"] = format!("/subscriptions/s/resourcegroups/G/providers/{path}").into();
@@ -27,14 +27,14 @@ fn a_failed_vm_gives_its_reason_whatever_the_order_of_its_statuses() {
     ))
     .unwrap();
     assert_eq!(vm.condition(), "SomethingNew, running");
-    assert_eq!(vm.error.as_deref(), Some("AllocationFailed: No capacity"));
+    assert_eq!(vm.error.as_ref().map(ToString::to_string).as_deref(), Some("AllocationFailed: No capacity"));
     assert_eq!((vm.tags.cluster, vm.tags.keep), (Name::new("PROD"), Some(String::new())));
     assert!(vm.bootstrapped && !vm.has_billing_extension && vm.created.is_some());
     assert_eq!(vm.data_disks, Some(vec![DataDisk { is_deleted_with_vm: false }]));
 }
 
 #[test]
-fn a_field_that_is_missing_or_new_is_not_read_as_there_being_none() {
+fn a_missing_field_or_a_new_value_is_read_as_unknown_and_not_as_none() {
     let read = |json: Value| vm(&body("Microsoft.Compute/virtualMachines/aks-a", json)).unwrap();
     let bare = read(json!({"resources": [{}], "properties": {"vmId": "1"}}));
     assert!(bare.may_be_running() && bare.has_unnamed_extension && bare.data_disks.is_none());
@@ -59,7 +59,7 @@ fn a_field_that_is_missing_or_new_is_not_read_as_there_being_none() {
 }
 
 #[test]
-fn any_user_puts_a_nic_in_use() {
+fn a_nic_is_in_use_if_anything_is_attached_to_it() {
     let in_use = |key: &str, value: Value| {
         let properties = json!({"properties": {"resourceGuid": "1", key: value}});
         nic(&body("Microsoft.Network/networkInterfaces/aks-a", properties)).unwrap().in_use
@@ -86,14 +86,15 @@ fn any_one_mark_of_a_users_volume_excludes_a_disk() {
 }
 
 #[test]
-fn an_odd_item_spoils_only_itself() {
+fn an_unreadable_item_does_not_fail_its_page() {
     let page = page(br#"{"value": [{"name": "odd", "properties": 7}, 3]}"#).unwrap();
     let names: Vec<_> = page.value.iter().map(|item| name_of(item.get().as_bytes())).collect();
     assert_eq!(names, ["odd", "an item with no name"]);
     assert!(super::page(b"{}").is_none(), "an object with no value is not an empty list");
 }
 
-/// The recorded bodies are other people's files, so CI hands them in. Without them, bodies of our own stand in.
+/// The recorded response bodies are third-party files, so CI supplies them in `LAB_ARM_SAMPLES`. Without that variable,
+/// the test uses a few bodies of our own.
 #[test]
 fn recorded_bodies_mean_what_their_names_say() {
     let samples: Vec<(String, Vec<u8>)> = match std::env::var_os("LAB_ARM_SAMPLES") {
@@ -120,7 +121,7 @@ fn check_sample(name: &str, json: &[u8]) -> bool {
     let refusal = |status: &str| answer(status.parse().unwrap(), json.to_vec());
     let holds = match name.split('-').collect::<Vec<_>>()[..] {
         ["error", "404", code, ..] => refusal("404").proof().is_some() == (code != "resourcegroupnotfound"),
-        ["error", "403", ..] => refusal("403").failure().cause == Cause::Denied,
+        ["error", "403", ..] => refusal("403").failure().kind == ErrorKind::Denied,
         ["error", "429", ..] => {
             refusal("429").failure().headline == "Azure answered 429 OperationNotAllowed (throttled)"
         }

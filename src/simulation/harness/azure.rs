@@ -1,34 +1,33 @@
-//! [`Azure`] over the model, paced by the product's own rate budget.
+//! Implements [`Azure`] on the model. Calls go through the product's own rate limiter.
 
 use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use super::{
-    State,
-    process::{Job, Process, Server, Verb, pass},
-};
 use crate::{
     azure::Azure,
     model::{
         azure::{Disk, Listing, Machine, Nic, Vm},
-        calls::{CallCounts, Operation, Spent},
-        failure::{Cause, Failure},
-        finding::Kind,
+        calls::{CallCounts, Operation, RateUsage},
+        error::{ApiError, ErrorKind},
         id::{MachineId, MachinePool, Name, Scope},
+        kind::Kind,
         ownership::Owned,
         presence::{Presence, Proof},
-        time::secs,
     },
     simulation::{
         env::{Fault, Feature},
+        harness::{
+            State,
+            process::{Job, Process, Server, Verb, sleep_for},
+        },
         world::{Chain, Lists},
     },
 };
 
-/// How long the real transport lets a read wait for the budget.
-const PATIENCE: Duration = secs(3);
+/// How long the real transport lets a read wait for our rate limit.
+const LONGEST_WAIT: Duration = Duration::from_secs(3);
 
 impl Process {
     fn clock(&self) -> Timestamp {
@@ -40,20 +39,20 @@ impl Process {
         &self,
         operation: Operation,
         name: Option<&Name>,
-        effect: impl FnOnce(&mut State) -> Result<T, Failure>,
-    ) -> Result<T, Failure> {
-        let (verb, patience) =
-            if operation.is_delete() { (Verb::Write, Duration::ZERO) } else { (Verb::Read, PATIENCE) };
+        effect: impl FnOnce(&mut State) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        let (verb, longest_wait) =
+            if operation.is_delete() { (Verb::Write, Duration::ZERO) } else { (Verb::Read, LONGEST_WAIT) };
         let vm = name.filter(|_| operation == Operation::GetVm);
-        if self.job == Job::Gate && self.shared.lock().world.env.strikes(Fault::SpentGate, 15) {
-            return Err(Failure::new(Cause::Paced, "a script has spent the gate's share", ""));
+        if self.job == Job::Gate && self.shared.lock().world.env.occurs(Fault::GateRateLimit, 15) {
+            return Err(ApiError::new(ErrorKind::ClientThrottled, "a script used up the gate's rate limit", ""));
         }
-        let wait = self.budget.lock().take(operation, vm, patience, self.clock())?;
-        pass(wait).await;
+        let wait = self.limiter.lock().take(operation, vm, longest_wait, self.clock())?;
+        sleep_for(wait).await;
         let result = self.call((Server::Azure, verb), (&operation, name.map_or("", Name::as_str)), effect).await;
-        if result.as_ref().is_err_and(|failure| failure.cause == Cause::Throttled) {
+        if result.as_ref().is_err_and(|failure| failure.kind == ErrorKind::Throttled) {
             let retry_after = self.shared.lock().world.env.seconds(1..=45);
-            self.budget.lock().throttle(operation, None, retry_after, self.clock());
+            self.limiter.lock().throttle(operation, None, retry_after, self.clock());
         }
         result
     }
@@ -65,39 +64,43 @@ impl Process {
         find: fn(&Chain) -> Option<T>,
     ) -> Presence<T> {
         let answer = self.send(operation, Some(name), |State { world, judge, .. }| {
-            let index = world.index_of(name.as_str()).expect("every name is of some chain");
+            let index = world.index_of(name.as_str()).expect("every name belongs to a chain");
             let (chain, env) = (&world.chains[index], &mut world.env);
-            let (code, found) = if env.strikes(Fault::Other404, 6) {
+            let (code, found) = if env.occurs(Fault::Other404, 6) {
                 ("ResourceGroupNotFound", None)
-            } else if kind == Kind::Vm && chain.vm_is_young(env) && env.strikes(Fault::False404, 90) {
-                judge.lied(index, self.job == Job::Gate, env.now);
+            } else if kind == Kind::Vm && chain.may_get_false_404(env) && env.occurs(Fault::False404, 90) {
+                judge.record_false_404(index, self.job == Job::Gate, env.now);
                 ("ResourceNotFound", None)
             } else {
-                self.told.lock().read((index, kind), env.now);
+                self.read_log.lock().read((index, kind), env.now);
                 ("NotFound", find(chain).filter(|_| kind == Kind::Machine || chain.names.vm == *name))
             };
             let proof = || Proof::from_answer(404, code, env.stamp(env.now));
             let presence = found.map(|found| Presence::Exists(Ok(found))).or_else(|| proof().map(Presence::Gone));
-            presence.ok_or_else(|| Failure::new(Cause::Missing, format!("Azure answered 404 {code}"), ""))
+            presence.ok_or_else(|| ApiError::new(ErrorKind::NotFound, format!("Azure answered 404 {code}"), ""))
         });
         if self.job != Job::Gate || kind != Kind::Vm {
             return answer.await.unwrap_or_else(Presence::Unknown);
         }
         let note = |is_answered: Option<bool>| {
             let State { world, judge, .. } = &mut *self.shared.lock();
-            judge.gate_read(world.index_of(name.as_str()).expect("a chain's name"), is_answered, world.env.now);
+            judge.gate_read(
+                world.index_of(name.as_str()).expect("every name belongs to a chain"),
+                is_answered,
+                world.env.now,
+            );
         };
         note(None);
         let answer = answer.await;
-        note(Some(!answer.as_ref().is_err_and(|failure| failure.cause != Cause::Paced)));
+        note(Some(!answer.as_ref().is_err_and(|failure| failure.kind != ErrorKind::ClientThrottled)));
         answer.unwrap_or_else(Presence::Unknown)
     }
 
-    /// Each page is a call of its own, so the world moves on and faults strike between two pages.
+    /// Each page is a separate call, so the model can change and faults can occur between two pages.
     async fn list<T>(&self, kind: Kind, pick: fn(Lists) -> Vec<T>, name: fn(&T) -> &Name) -> Listing<T> {
         let pages = {
             let env = &mut self.shared.lock().world.env;
-            if env.draws(Feature::SeveralPages, 10) { env.dice.usize(2..=3) } else { 1 }
+            if env.draws(Feature::SeveralPages, 10) { env.rng.usize(2..=3) } else { 1 }
         };
         let mut items = Ok(Vec::new());
         for page in 0..pages {
@@ -106,10 +109,10 @@ impl Process {
                 let lists = world.stale_lists.as_ref().map_or_else(|| world.lists(), |stale| stale.copy.clone());
                 let mut items = pick(lists);
                 items.retain(|item| world.index_of(name(item).as_str()).is_some_and(|index| index % pages == page));
-                if world.env.strikes(Fault::EmptyList, 15) {
+                if world.env.occurs(Fault::EmptyList, 15) {
                     items.clear();
-                } else if world.env.strikes(Fault::PartialList, 25) {
-                    items.retain(|_| world.env.dice.bool());
+                } else if world.env.occurs(Fault::PartialList, 25) {
+                    items.retain(|_| world.env.rng.bool());
                 }
                 Ok(items)
             });
@@ -118,7 +121,11 @@ impl Process {
                 Err(failure) => items = Err(failure),
             }
         }
-        self.told.lock().lists.insert(kind, items.is_ok());
+        self.read_log.lock().lists.insert(kind, items.is_ok());
+        if let (Kind::Vm, Ok(vms)) = (kind, &items) {
+            let chains = vms.iter().filter_map(|vm| self.shared.lock().world.index_of(name(vm).as_str())).collect();
+            self.read_log.lock().listed_vms = Some(chains);
+        }
         Listing { pages: pages.try_into().unwrap(), ..Listing::of(items) }
     }
 }
@@ -163,26 +170,26 @@ impl Azure for Process {
         self.list(Kind::Machine, |lists| lists.3, |machine| &machine.id.name).await
     }
 
-    async fn delete(&self, resource: &Owned) -> Result<(), Failure> {
+    async fn delete(&self, resource: &Owned) -> Result<(), ApiError> {
         let (kind, name) = (resource.target().kind(), resource.target().name());
         let deleting = self.send(Operation::deleting(kind).unwrap(), Some(name), |State { world, judge, .. }| {
-            let index = world.index_of(name.as_str()).expect("every name is of some chain");
-            judge.resource_delete(world, (&self.name, &self.told.lock()), index, kind);
+            let index = world.index_of(name.as_str()).expect("every name belongs to a chain");
+            judge.resource_delete(world, (&self.name, &self.read_log.lock()), index, kind);
             world.chains[index].delete_resource(&mut world.env, kind)
         });
         deleting.await
     }
 
-    fn may(&self, operation: Operation, vm: Option<&Name>) -> Result<(), Failure> {
-        self.budget.lock().affords(operation, vm, self.clock())
+    fn may(&self, operation: Operation, vm: Option<&Name>) -> Result<(), ApiError> {
+        self.limiter.lock().check_without_waiting(operation, vm, self.clock())
     }
 
-    fn spent(&self) -> Spent {
-        self.budget.lock().spent(self.clock())
+    fn rate_usage(&self) -> RateUsage {
+        self.limiter.lock().rate_usage(self.clock())
     }
 
-    fn resume(&self, spent: &Spent) {
-        self.budget.lock().resume(spent, self.clock());
+    fn resume(&self, spent: &RateUsage) {
+        self.limiter.lock().resume(spent, self.clock());
     }
 
     fn calls(&self) -> CallCounts {

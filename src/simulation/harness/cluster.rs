@@ -1,4 +1,4 @@
-//! [`Cluster`] over the model.
+//! Implements [`Cluster`] on the model.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,37 +8,37 @@ use std::{
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use super::{
-    State,
-    process::{Job, Process, Server, Verb},
-};
 use crate::{
-    cluster::{Changes, Cluster, Event, Heartbeats, Record, Source, lease::LeaseRecord},
+    cluster::{Changes, Cluster, ConfigMap, Event, Source, lease::LeaseRecord},
+    ledger,
     model::{
-        cluster::{Claim, Meta, Node, Pool},
-        failure::{Cause, Failure},
-        finding::Kind,
+        cluster::{Heartbeats, Meta, Node, NodeClaim, NodePool},
+        error::{ApiError, ErrorKind},
         id::ProviderId,
         keys,
-        workload::{Attachment, Budget, Pod},
+        kind::Kind,
+        workload::{Attachment, Pdb, Pod},
     },
-    reaper::ledger,
     simulation::{
         env::Env,
+        harness::{
+            State,
+            process::{Job, Process, Server, Verb},
+        },
         judge::Write,
         world::{
             Chain, KEPT_POOL, Namespace, Objects, World,
-            chain::{Host, new_meta},
+            chain::{ModelNode, new_meta},
             kubelet,
         },
     },
 };
 
-fn conflict() -> Failure {
-    Failure::new(Cause::Conflict, "the API server answered 409", "")
+fn conflict() -> ApiError {
+    ApiError::new(ErrorKind::Conflict, "the API server answered 409", "")
 }
 
-/// A Node of a system pool, by which the reaper tells which cluster it is in.
+/// A Node of a system agent pool. The reaper uses it to tell which cluster it is in.
 pub fn system_node(env: &mut Env, group: &str) -> Arc<Node> {
     let set = format!("/subscriptions/sub/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets");
     Arc::new(Node {
@@ -48,41 +48,41 @@ pub fn system_node(env: &mut Env, group: &str) -> Arc<Node> {
         owner: None,
         is_hosted: false,
         ready: true,
-        fenced: false,
+        cordoned_or_tainted: false,
         made_by_karpenter: false,
         volumes: vec![],
     })
 }
 
-/// A system Node of AKS Automatic, which lies in another resource group.
+/// A system Node of AKS Automatic. Its VM is in another resource group.
 pub fn hosted_node(env: &mut Env) -> Arc<Node> {
     let node = (*system_node(env, "hobo")).clone();
     Arc::new(Node { meta: new_meta(env, Kind::Node, "hosted", None), is_hosted: true, ..node })
 }
 
-fn renewal(host: &Host, env: &Env) -> Timestamp {
-    env.stamp(host.last_beat(env.now)) + host.skew
+fn renewal(host: &ModelNode, env: &Env) -> Timestamp {
+    env.stamp(host.last_heartbeat(env.now)) + host.skew
 }
 
-fn host<'a>(chains: &'a [Chain], name: &str) -> Option<&'a Host> {
+fn host<'a>(chains: &'a [Chain], name: &str) -> Option<&'a ModelNode> {
     chains.iter().flat_map(|chain| &chain.node).find(|host| host.shown.meta.name == name)
 }
 
 impl Process {
     /// `read` gets the chains that this process's cluster has.
-    async fn read<T>(&self, what: &str, about: &str, read: impl FnOnce(&[Chain], &Env) -> T) -> Result<T, Failure> {
+    async fn read<T>(&self, what: &str, about: &str, read: impl FnOnce(&[Chain], &Env) -> T) -> Result<T, ApiError> {
         let effect = |State { world, .. }: &mut State| {
-            Ok(read(if self.job == Job::Stray { &[] } else { &world.chains }, &world.env))
+            Ok(read(if self.job == Job::WrongCluster { &[] } else { &world.chains }, &world.env))
         };
         self.call((Server::Cluster, Verb::Read), (&what, about), effect).await
     }
 
-    /// A resident reaper may have them from its watch.
-    async fn objects(&self, what: &str, source: Source) -> Result<Objects, Failure> {
+    /// Lists NodeClaims and Nodes. A reaper with `--watch` may get them from a stale watch cache.
+    async fn objects(&self, what: &str, source: Source) -> Result<Objects, ApiError> {
         let effect = |State { world, system_nodes: [ours, other], hosted_node, .. }: &mut State| {
             let (claims, mut nodes) = match (self.job, &world.stale_watch) {
-                (Job::Stray, _) => return Ok((vec![], vec![other.clone()])),
-                (Job::Resident, Some(stale)) if source == Source::Any => stale.copy.clone(),
+                (Job::WrongCluster, _) => return Ok((vec![], vec![other.clone()])),
+                (Job::Watch, Some(stale)) if source == Source::Any => stale.copy.clone(),
                 _ => world.objects(),
             };
             nodes.push(ours.clone());
@@ -93,26 +93,26 @@ impl Process {
     }
 
     fn namespace<'a>(&self, world: &'a mut World) -> &'a mut Namespace {
-        if self.job == Job::Stray { &mut world.other_namespace } else { &mut world.namespace }
+        if self.job == Job::WrongCluster { &mut world.other_namespace } else { &mut world.namespace }
     }
 
     async fn own<T>(
         &self,
         (verb, what): (Verb, &str),
-        effect: impl FnOnce(&mut State) -> Result<T, Failure>,
-    ) -> Result<T, Failure> {
+        effect: impl FnOnce(&mut State) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
         self.call((Server::Cluster, verb), (&what, ""), effect).await
     }
 
-    /// Returns what is left of the object.
-    async fn write(&self, write: Write, object: &Meta) -> Result<Option<Meta>, Failure> {
+    /// Returns the object after the write, if it still exists.
+    async fn write(&self, write: Write, object: &Meta) -> Result<Option<Meta>, ApiError> {
         let effect = |State { world, judge, .. }: &mut State| {
-            let index = world.index_of(&object.name).expect("every name is of some chain");
+            let index = world.index_of(&object.name).expect("every name belongs to a chain");
             let Some(stored) = world.chains[index].object(&object.name) else { return Ok(None) };
             if (&stored.uid, &stored.version) != (&object.uid, &object.version) {
                 return Err(conflict());
             }
-            judge.object_write(world, (&self.name, &self.told.lock()), index, &object.name, write);
+            judge.object_write(world, (&self.name, &self.read_log.lock()), index, &object.name, write);
             let (chain, env) = (&mut world.chains[index], &mut world.env);
             match write {
                 Write::Delete => chain.delete(env, &object.name),
@@ -134,20 +134,20 @@ impl Cluster for Process {
         state.world.env.stamp(state.world.env.now)
     }
 
-    async fn claims(&self, source: Source) -> Result<Vec<Arc<Claim>>, Failure> {
-        Ok(self.objects("list claims", source).await?.0)
+    async fn claims(&self, source: Source) -> Result<Vec<Arc<NodeClaim>>, ApiError> {
+        Ok(self.objects("list NodeClaims", source).await?.0)
     }
 
-    async fn nodes(&self, source: Source) -> Result<Vec<Arc<Node>>, Failure> {
+    async fn nodes(&self, source: Source) -> Result<Vec<Arc<Node>>, ApiError> {
         Ok(self.objects("list nodes", source).await?.1)
     }
 
-    async fn pools(&self) -> Result<Vec<Pool>, Failure> {
-        let kept = Pool { name: KEPT_POOL.to_owned(), keep: Some("experiments".to_owned()), create_timeout: None };
-        self.read("list pools", "", |_, _| vec![kept]).await
+    async fn pools(&self) -> Result<Vec<NodePool>, ApiError> {
+        let kept = NodePool { name: KEPT_POOL.to_owned(), keep: Some("experiments".to_owned()), create_timeout: None };
+        self.read("list NodePools", "", |_, _| vec![kept]).await
     }
 
-    async fn heartbeats(&self) -> Result<Heartbeats, Failure> {
+    async fn heartbeats(&self) -> Result<Heartbeats, ApiError> {
         let all = |chains: &[Chain], env: &Env| {
             let hosts = chains.iter().flat_map(|chain| &chain.node);
             hosts.map(|host| (host.shown.meta.name.clone(), renewal(host, env))).collect()
@@ -155,18 +155,18 @@ impl Cluster for Process {
         self.read("list heartbeats", "", all).await
     }
 
-    async fn pods_on(&self, node: &str) -> Result<Vec<Pod>, Failure> {
+    async fn pods_on(&self, node: &str) -> Result<Vec<Pod>, ApiError> {
         let pods = |chains: &[Chain], _: &Env| {
             host(chains, node).iter().flat_map(|host| &host.pods).map(|(pod, _)| pod.clone()).collect()
         };
         self.read("list pods on", node, pods).await
     }
 
-    async fn budgets(&self) -> Result<Vec<Budget>, Failure> {
-        self.read("list budgets", "", |_, _| vec![kubelet::budget()]).await
+    async fn pdbs(&self) -> Result<Vec<Pdb>, ApiError> {
+        self.read("list PodDisruptionBudgets", "", |_, _| vec![kubelet::pdb()]).await
     }
 
-    async fn attachments(&self) -> Result<Vec<Attachment>, Failure> {
+    async fn attachments(&self) -> Result<Vec<Attachment>, ApiError> {
         let all = |chains: &[Chain], _: &Env| {
             let hosts = chains.iter().flat_map(|chain| &chain.node).filter(|host| host.volume.is_some());
             hosts.map(|host| Attachment { node: host.shown.meta.name.clone(), volume: "data".to_owned() }).collect()
@@ -174,47 +174,47 @@ impl Cluster for Process {
         self.read("list attachments", "", all).await
     }
 
-    async fn volume_disks(&self) -> Result<BTreeSet<String>, Failure> {
+    async fn volume_disks(&self) -> Result<BTreeSet<String>, ApiError> {
         let all = |chains: &[Chain], _: &Env| {
             chains.iter().filter(|chain| chain.disk_is_volume).map(|chain| chain.names.vm.to_string()).collect()
         };
         self.read("list volumes", "", all).await
     }
 
-    async fn claim(&self, name: &str) -> Result<Option<Claim>, Failure> {
+    async fn claim(&self, name: &str) -> Result<Option<NodeClaim>, ApiError> {
         let find =
             |chains: &[Chain], _: &Env| chains.iter().find_map(|chain| Some((*chain.claim(name)?.shown).clone()));
-        self.read("get claim", name, find).await
+        self.read("get NodeClaim", name, find).await
     }
 
-    async fn node(&self, name: &str) -> Result<Option<Node>, Failure> {
+    async fn node(&self, name: &str) -> Result<Option<Node>, ApiError> {
         self.read("get node", name, |chains, _| host(chains, name).map(|host| (*host.shown).clone())).await
     }
 
-    async fn heartbeat(&self, node: &str) -> Result<Option<Timestamp>, Failure> {
+    async fn heartbeat(&self, node: &str) -> Result<Option<Timestamp>, ApiError> {
         self.read("get heartbeat", node, |chains, env| host(chains, node).map(|host| renewal(host, env))).await
     }
 
-    async fn delete(&self, object: &Meta) -> Result<Option<Meta>, Failure> {
+    async fn delete(&self, object: &Meta) -> Result<Option<Meta>, ApiError> {
         self.write(Write::Delete, object).await
     }
 
-    async fn release(&self, object: &Meta, _: &str) -> Result<(), Failure> {
+    async fn release(&self, object: &Meta, _: &str) -> Result<(), ApiError> {
         self.write(Write::Release, object).await.map(drop)
     }
 
-    async fn publish(&self, event: Event) -> Result<(), Failure> {
+    async fn publish(&self, event: Event) -> Result<(), ApiError> {
         self.own((Verb::Write, &format!("event {}: {}", event.reason, event.message)), |_| Ok(())).await
     }
 
-    async fn record(&self, name: &str) -> Result<Option<Record>, Failure> {
+    async fn config_map(&self, name: &str) -> Result<Option<ConfigMap>, ApiError> {
         // Every sweep starts here.
-        self.told.lock().lists.clear();
+        self.read_log.lock().lists.clear();
         self.own((Verb::Read, "get ledger"), |state| Ok(self.namespace(&mut state.world).records.get(name).cloned()))
             .await
     }
 
-    async fn record_annotations(&self, name: &str) -> Result<BTreeMap<String, String>, Failure> {
+    async fn config_map_annotations(&self, name: &str) -> Result<BTreeMap<String, String>, ApiError> {
         let effect = |state: &mut State| {
             let record = self.namespace(&mut state.world).records.get(name);
             Ok(record.map(|record| record.annotations.clone()).unwrap_or_default())
@@ -222,18 +222,18 @@ impl Cluster for Process {
         self.own((Verb::Read, "get ledger's annotations"), effect).await
     }
 
-    async fn create_record(&self, name: &str) -> Result<Record, Failure> {
+    async fn create_config_map(&self, name: &str) -> Result<ConfigMap, ApiError> {
         let effect = |State { world, .. }: &mut State| {
-            let new = Record { uid: world.env.unique(), version: world.env.unique(), ..Record::default() };
+            let new = ConfigMap { uid: world.env.unique(), version: world.env.unique(), ..ConfigMap::default() };
             Ok(self.namespace(world).records.entry(name.to_owned()).or_insert(new).clone())
         };
         self.own((Verb::Write, "create ledger"), effect).await
     }
 
-    async fn write_record(&self, name: &str, version: &str, data: Changes) -> Result<Record, Failure> {
+    async fn write_config_map(&self, name: &str, version: &str, data: Changes) -> Result<ConfigMap, ApiError> {
         let effect = |State { world, .. }: &mut State| {
             let (next, ledgers_lost) = (world.env.unique(), world.ledgers_lost);
-            let missing = || Failure::new(Cause::Missing, "the API server answered 404", "");
+            let missing = || ApiError::new(ErrorKind::NotFound, "the API server answered 404", "");
             let record = self.namespace(world).records.get_mut(name).ok_or_else(missing)?;
             if record.version != version {
                 return Err(conflict());
@@ -246,23 +246,23 @@ impl Cluster for Process {
                 };
             }
             if name == ledger::NAME {
-                self.told.lock().wrote_ledger(ledgers_lost);
+                self.read_log.lock().wrote_ledger(ledgers_lost);
             }
             Ok(record.clone())
         };
         self.own((Verb::Write, "write ledger"), effect).await
     }
 
-    async fn lease(&self, _: &str) -> Result<LeaseRecord, Failure> {
+    async fn lease(&self, _: &str) -> Result<LeaseRecord, ApiError> {
         self.own((Verb::Read, "get lease"), |state| Ok(self.namespace(&mut state.world).lease.clone())).await
     }
 
-    async fn write_lease(&self, _: &str, lease: &LeaseRecord) -> Result<(), Failure> {
+    async fn write_lease(&self, _: &str, lease: &LeaseRecord) -> Result<(), ApiError> {
         let effect = |State { world, judge, .. }: &mut State| {
             if self.namespace(world).lease.version != lease.version {
                 return Err(conflict());
             }
-            if self.job != Job::Stray {
+            if self.job != Job::WrongCluster {
                 judge.lease_write(world, &self.name, lease.holder.is_some());
             }
             self.namespace(world).lease = LeaseRecord { version: world.env.unique(), ..lease.clone() };

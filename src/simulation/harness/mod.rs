@@ -13,36 +13,34 @@ use tokio::{
 };
 
 pub use self::process::{Job, Server};
-use self::process::{Process, SHARE, pass};
-use super::{
-    env::{Fault, Feature, Mark, Time},
-    judge::Judge,
-    world::{self, Installation, TICK, World},
-};
 use crate::{
-    azure::{Allowance, Role},
-    cluster::Cues,
+    azure::{RateShare, Role},
+    cluster::Triggers,
     gate::{
         Gate,
         verdict::{self, Change, OnUnknown},
     },
-    model::{
-        cluster::Node,
-        time::{mins, secs},
+    model::cluster::Node,
+    plan::report::Report,
+    reaper::Reaper,
+    simulation::{
+        env::{Fault, Feature, Mark, Time},
+        harness::process::{Process, SHARE, sleep_for},
+        judge::Judge,
+        world::{self, Installation, TICK, World},
     },
-    reaper::{Reaper, report::Report},
 };
 
 /// The chart's schedule.
-pub const PERIOD: Duration = mins(1);
-const WEBHOOK_TIMEOUT: Duration = secs(5);
+pub const PERIOD: Duration = Duration::from_mins(1);
+const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct State {
     pub world: World,
     pub judge: Judge,
-    /// Of a call while no fault can strike.
+    /// The latency of a call while faults are off.
     pub latency: fn(Server) -> Duration,
-    /// This cluster's, and the other's.
+    /// A system Node of this cluster, and one of the other cluster.
     system_nodes: [Arc<Node>; 2],
     hosted_node: Option<Arc<Node>>,
 }
@@ -53,7 +51,7 @@ pub struct Shared {
 }
 
 impl Shared {
-    /// Brings the world's time up to date.
+    /// Locks the state, and brings the model's time up to date.
     pub fn lock(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         state.world.env.now = World::START + self.started.elapsed();
@@ -104,7 +102,7 @@ impl Harness {
         self.workloads.push(Workload { job, installation, next_start, running: None });
     }
 
-    /// Kills every reaper that was installed after the first so many.
+    /// Keeps the first `count` reapers that were installed, and kills the rest.
     pub fn keep_only(&mut self, count: usize) {
         self.workloads.drain(count..).flat_map(|workload| workload.running).for_each(|task| task.abort());
     }
@@ -115,12 +113,12 @@ impl Harness {
         }
     }
 
-    /// Moves the world on, starts what is due, and lets the product run until the next tick.
+    /// Advances the model, starts the processes that are due, and lets the product run until the next tick.
     pub async fn tick(&mut self) {
         let (now, updates, gate_restarts) = {
             let world = &mut self.shared.lock().world;
             world.step();
-            (world.env.now, std::mem::take(&mut world.updates), world.env.strikes(Fault::GateRestart, 2))
+            (world.env.now, std::mem::take(&mut world.updates), world.env.occurs(Fault::GateRestart, 2))
         };
         if gate_restarts {
             self.shared.lock().judge.gate_restarted(now);
@@ -134,7 +132,8 @@ impl Harness {
         }
         for workload in self.workloads.iter_mut().filter(|workload| workload.next_start < now + TICK) {
             let delay = workload.next_start.saturating_sub(now);
-            workload.next_start = now + delay + if workload.job == Job::Resident { secs(10) } else { PERIOD };
+            workload.next_start =
+                now + delay + if workload.job == Job::Watch { Duration::from_secs(10) } else { PERIOD };
             if workload.running.as_ref().is_none_or(AbortHandle::is_finished) {
                 let process = Process::new(&self.shared, workload.job);
                 workload.running = Some(self.tasks.spawn(reap(process, workload.installation.clone(), delay)));
@@ -157,7 +156,7 @@ async fn admit(shared: Arc<Shared>, gate: Arc<Gate>, change: Change) {
     let new = change.meta();
     world.env.count(Mark::Verdict(verdict.reason));
     world.env.note(format_args!("gate: {} {}: {verdict:?}", new.kind, new.name));
-    let index = world.index_of(&new.name).expect("every name is of some chain");
+    let index = world.index_of(&new.name).expect("every name belongs to a chain");
     if world.chains[index].object(&new.name).is_some_and(|stored| stored.version == new.version) {
         judge.review(world, index, &change, verdict.allowed, asked);
         if verdict.allowed {
@@ -166,37 +165,37 @@ async fn admit(shared: Arc<Shared>, gate: Arc<Gate>, change: Change) {
     }
 }
 
-/// The life of one reaper process. A crash drops its future wherever it is.
-async fn reap(process: Arc<Process>, Installation { given, policy, .. }: Installation, delay: Duration) {
-    pass(delay).await;
+/// Runs one reaper process. A crash drops its future at whatever point it has reached.
+async fn reap(process: Arc<Process>, Installation { flags, policy, .. }: Installation, delay: Duration) {
+    sleep_for(delay).await;
     let reaper = Reaper {
         azure: process.clone(),
         cluster: process.clone(),
-        given,
+        flags,
         policy,
-        allowance: Allowance { role: Role::Reaper, share: SHARE },
+        rate_share: RateShare { role: Role::Reaper, share: SHARE },
         namespace: "nodeclaim-guard".to_owned(),
         holder: process.name.clone(),
         is_unattended: true,
     };
     let on_sweep = |report: &Report| {
         let State { world, judge, .. } = &mut *process.shared.lock();
-        if process.job != Job::Stray {
+        if process.job != Job::WrongCluster {
             judge.read_report(world, report);
         }
     };
-    let life = async {
-        if process.job != Job::Resident {
+    let work = async {
+        if process.job != Job::Watch {
             return reaper.sweep_once().await.map(|report| on_sweep(&report));
         }
-        let cues = Arc::new(Cues::default());
-        process.shared.lock().world.env.watchers.push(cues.clone());
-        Err(reaper.watch(&cues, &on_sweep).await)
+        let triggers = Arc::new(Triggers::default());
+        process.shared.lock().world.env.watchers.push(triggers.clone());
+        Err(reaper.watch(&triggers, &on_sweep).await)
     };
     tokio::select! {
         biased;
-        () = process.death.notified() => {}
-        result = life => if let Err(error) = result {
+        () = process.crashed.notified() => {}
+        result = work => if let Err(error) = result {
             process.shared.lock().world.env.note(format_args!("{}: {error}", process.name));
         },
     }

@@ -1,4 +1,5 @@
-//! One process of the product, and the network between it and the world. Both adapters send every call through here.
+//! One process of the product, and the network between it and the model.
+//! Both simulated clients send every call through here.
 
 use std::{
     fmt,
@@ -13,16 +14,13 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
 
-use super::{Shared, State};
 use crate::{
-    azure::{Allowance, Role, budget::Budget},
-    model::{
-        failure::{Cause, Failure},
-        time::secs,
-    },
+    azure::{RateShare, Role, rate_limiter::RateLimiter},
+    model::error::{ApiError, ErrorKind},
     simulation::{
         env::{Env, Fault},
-        judge::Told,
+        harness::{Shared, State},
+        judge::ReadLog,
         world::Mishap,
     },
 };
@@ -33,9 +31,9 @@ pub const SHARE: u32 = 20;
 pub enum Job {
     Gate,
     Cron,
-    Resident,
+    Watch,
     /// A reaper with our Azure settings and another cluster's kubeconfig.
-    Stray,
+    WrongCluster,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,47 +52,48 @@ pub struct Process {
     pub shared: Arc<Shared>,
     pub job: Job,
     pub name: String,
-    pub budget: Mutex<Budget>,
-    pub told: Mutex<Told>,
+    pub limiter: Mutex<RateLimiter>,
+    pub read_log: Mutex<ReadLog>,
     /// Its task is dropped when this fires.
-    pub death: Notify,
+    pub crashed: Notify,
     is_dead: AtomicBool,
 }
 
-/// How one call is going to go.
+/// The delays and the result of one call, chosen in advance.
 #[derive(Default)]
-struct Trip {
-    there: Duration,
-    back: Duration,
+struct CallPlan {
+    request_delay: Duration,
+    response_delay: Duration,
     is_dropped: bool,
-    failure: Option<Failure>,
+    failure: Option<ApiError>,
 }
 
-impl Trip {
-    /// A write takes effect within 150 ms or never, and the API server answers as quickly or fails.
+impl CallPlan {
+    /// A write takes effect within 150 ms or never. The API server answers within that time too, or the call fails.
     fn draw(env: &mut Env, server: Server, verb: Verb, is_raced: bool) -> Self {
-        let failed = |cause, what: &str, back| Self {
-            back,
+        let failed = |cause, what: &str, response_delay| Self {
+            response_delay,
             is_dropped: true,
-            failure: Some(Failure::new(cause, what, "")),
+            failure: Some(ApiError::new(cause, what, "")),
             ..Self::default()
         };
-        let (rate, timeout) = if server == Server::Azure { (4, secs(10)) } else { (1, secs(15)) };
-        let moment = Duration::from_millis(env.dice.u64(1..=150));
-        if env.strikes(Fault::Throttle, rate) {
-            failed(Cause::Throttled, "429", moment)
-        } else if env.strikes(Fault::ServerError, rate) {
-            failed(Cause::Other, "500", moment)
-        } else if env.strikes(Fault::Timeout, rate / 2) {
-            failed(Cause::Timeout, "no answer", timeout)
-        } else if verb == Verb::Write && env.strikes(Fault::LostAnswer, 5 * rate) {
-            Self { is_dropped: false, ..failed(Cause::Timeout, "no answer", timeout) }
-        } else if !is_raced && !env.strikes(Fault::Slow, 3 * rate) {
+        let (rate, timeout) =
+            if server == Server::Azure { (4, Duration::from_secs(10)) } else { (1, Duration::from_secs(15)) };
+        let moment = Duration::from_millis(env.rng.u64(1..=150));
+        if env.occurs(Fault::Throttle, rate) {
+            failed(ErrorKind::Throttled, "429", moment)
+        } else if env.occurs(Fault::ServerError, rate) {
+            failed(ErrorKind::Other, "500", moment)
+        } else if env.occurs(Fault::Timeout, rate / 2) {
+            failed(ErrorKind::Timeout, "no answer", timeout)
+        } else if verb == Verb::Write && env.occurs(Fault::LostAnswer, 5 * rate) {
+            Self { is_dropped: false, ..failed(ErrorKind::Timeout, "no answer", timeout) }
+        } else if !is_raced && !env.occurs(Fault::Slow, 3 * rate) {
             Self::default()
         } else if (server, verb) == (Server::Azure, Verb::Read) {
-            Self { there: moment, back: env.seconds(2..=6), ..Self::default() }
+            Self { request_delay: moment, response_delay: env.seconds(2..=6), ..Self::default() }
         } else {
-            Self { there: moment, ..Self::default() }
+            Self { request_delay: moment, ..Self::default() }
         }
     }
 }
@@ -106,58 +105,58 @@ impl Process {
             name: format!("{job:?}-{}", shared.lock().world.env.unique()),
             shared: shared.clone(),
             job,
-            budget: Mutex::new(Budget::new(Allowance { role, share: SHARE })),
-            told: Mutex::default(),
-            death: Notify::new(),
+            limiter: Mutex::new(RateLimiter::new(RateShare { role, share: SHARE })),
+            read_log: Mutex::default(),
+            crashed: Notify::new(),
             is_dead: AtomicBool::new(false),
         })
     }
 
-    /// `about` names the object or resource concerned. The world may change it just as the call sets out.
+    /// `about` names the object or resource of the call. The model may change it just as the call is sent.
     pub async fn call<T>(
         &self,
         (server, verb): (Server, Verb),
         (what, about): (&(dyn fmt::Display + Sync), &str),
-        effect: impl FnOnce(&mut State) -> Result<T, Failure>,
-    ) -> Result<T, Failure> {
-        let trip = self.set_out(server, verb, about);
-        pass(trip.there).await;
+        effect: impl FnOnce(&mut State) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        let plan = self.plan_call(server, verb, about);
+        sleep_for(plan.request_delay).await;
         if self.is_dead.load(Relaxed) {
             return pending().await;
         }
         let result = {
             let mut state = self.shared.lock();
             let name = &self.name;
-            state.world.env.note(format_args!("{name}: {what} {about}{}", if trip.is_dropped { " fails" } else { "" }));
-            let effect = (!trip.is_dropped).then(|| effect(&mut state));
+            state.world.env.note(format_args!("{name}: {what} {about}{}", if plan.is_dropped { " fails" } else { "" }));
+            let effect = (!plan.is_dropped).then(|| effect(&mut state));
             let percent = if verb == Verb::Write && !about.is_empty() { 20 } else { 1 };
-            self.is_dead.store(self.job != Job::Gate && state.world.env.strikes(Fault::Crash, percent), Relaxed);
-            trip.failure.map(Err).or(effect).expect("a call that is dropped fails")
+            self.is_dead.store(self.job != Job::Gate && state.world.env.occurs(Fault::Crash, percent), Relaxed);
+            plan.failure.map(Err).or(effect).expect("a call that is dropped fails")
         };
         if self.is_dead.load(Relaxed) {
-            self.death.notify_one();
+            self.crashed.notify_one();
             return pending().await;
         }
-        pass(trip.back).await;
+        sleep_for(plan.response_delay).await;
         result
     }
 
-    fn set_out(&self, server: Server, verb: Verb, about: &str) -> Trip {
+    fn plan_call(&self, server: Server, verb: Verb, about: &str) -> CallPlan {
         let state = &mut *self.shared.lock();
         if state.world.env.faults.is_empty() {
-            return Trip { back: (state.latency)(server), ..Trip::default() };
+            return CallPlan { response_delay: (state.latency)(server), ..CallPlan::default() };
         }
         let chain = state.world.index_of(about).filter(|_| self.job != Job::Gate);
-        let percent = state.world.jinx.max(if verb == Verb::Write { 30 } else { 12 });
+        let percent = state.world.race_percent.max(if verb == Verb::Write { 30 } else { 12 });
         let is_raced = chain.is_some()
-            && state.world.env.strikes(Fault::LastMoment, percent)
-            && state.world.befall_any(Mishap::REVERSALS, chain);
-        Trip::draw(&mut state.world.env, server, verb, is_raced)
+            && state.world.env.occurs(Fault::LastMoment, percent)
+            && state.world.apply_any_mishap(Mishap::RACES, chain);
+        CallPlan::draw(&mut state.world.env, server, verb, is_raced)
     }
 }
 
-/// Most calls take no time, which spares the timer.
-pub async fn pass(time: Duration) {
+/// Most calls take no time, and skipping the timer for them is faster.
+pub async fn sleep_for(time: Duration) {
     if !time.is_zero() {
         sleep(time).await;
     }

@@ -1,4 +1,4 @@
-//! Holds the product to its promises, by the model's truth alone. It calls none of the product's predicates.
+//! Checks the product's promises against the model's true state. It calls none of the product's own checks.
 //!
 //! [`safety`] judges each write as it takes effect. [`progress`] judges what is left once the faults have stopped.
 
@@ -7,17 +7,20 @@ mod safety;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{env::Time, world::World};
 use crate::{
-    model::{finding::Kind, words},
-    reaper::policy::Policy,
+    config::policy::Policy,
+    model::kind::Kind,
+    simulation::{env::Time, world::World},
+    util::macros::words,
 };
 
 words! {
-    /// What no software could have known, as `docs/safety.md` lists it. The judge counts these and lets them pass.
-    Excuse {
-        Race = "it changed after the last read",
-        LateFalse404 = "Azure denied a VM that had settled or registered",
+    /// A wrong write that no client could have avoided. `docs/safety.md` lists these cases.
+    /// The judge counts and accepts them.
+    KnownLimit {
+        Race = "the object changed after the last read",
+        LateFalse404 = "Azure gave a false 404 after the settle time or after registration",
+        Unlisted = "Azure's list left out a VM whose Machine is gone, and nothing else has that VM's name",
     }
 }
 
@@ -25,21 +28,24 @@ words! {
     Write { Delete = "delete", Release = "release" }
 }
 
-/// What the world has told one process.
+/// What one process has read from the model.
 #[derive(Default)]
-pub struct Told {
-    /// When it last had a true answer about a chain's resource of some kind.
+pub struct ReadLog {
+    /// When it last got a true answer about a resource, by chain and kind.
     reads: BTreeMap<(usize, Kind), Time>,
-    /// What it has read since it wrote the ledger, which it does before each round of actions.
+    /// What it has read since it last wrote the ledger. It writes the ledger before each round of actions.
     read_in_round: BTreeSet<(usize, Kind)>,
     /// Whether each list that it asked for in this sweep arrived.
     pub lists: BTreeMap<Kind, bool>,
+    /// The chains whose VM was in the last list of VMs that it got.
+    pub listed_vms: Option<BTreeSet<usize>>,
     /// How many ledgers had been lost before the one that it last wrote.
     ledger: u32,
 }
 
-impl Told {
-    /// A round's last looks run side by side, and none sees what another reads later. So the first read stands.
+impl ReadLog {
+    /// The confirmations of one round run concurrently, and none sees what another reads later.
+    /// So only the first read of a round counts.
     pub fn read(&mut self, what: (usize, Kind), now: Time) {
         if self.read_in_round.insert(what) {
             self.reads.insert(what, now);
@@ -59,17 +65,18 @@ pub struct Judge {
     pub breach: Option<String>,
     /// When a reaper last deleted or released something.
     pub last_action: Option<Time>,
-    /// The chains on which nothing more may happen.
-    closed: Vec<usize>,
-    /// The latest false 404 about each chain's VM, to the gate (`true`) and to a reaper.
-    lies: BTreeMap<(usize, bool), Time>,
+    /// The chains whose incidents have all ended. No reaper may act on them again.
+    finished: Vec<usize>,
+    /// When Azure last gave a false 404 about each chain's VM, to the gate (`true`) and to a reaper (`false`).
+    false_404s: BTreeMap<(usize, bool), Time>,
     /// How many reads of each chain's VM the gate has in flight, and when Azure last failed to answer one.
     gate_reads: BTreeMap<usize, (u32, Option<Time>)>,
-    /// When the gate was last without a scope.
+    /// When the gate last did not know its resource group.
     gate_started: Option<Time>,
     /// Who wrote the Lease last, and when.
     lease: Option<(String, Time)>,
-    /// Of unclaimed VMs, Machines and disks: by ledger, chain, kind and creation.
+    /// When each orphaned VM, Machine or disk was deleted.
+    /// The key is the ledger, the chain, the kind and the creation time.
     deletions: BTreeMap<(u32, usize, Kind, Time), Time>,
     progress: progress::Progress,
 }
@@ -79,11 +86,12 @@ impl Judge {
         Self { policy, ..Self::default() }
     }
 
-    pub fn lied(&mut self, chain: usize, to_gate: bool, now: Time) {
-        self.lies.insert((chain, to_gate), now);
+    pub fn record_false_404(&mut self, chain: usize, to_gate: bool, now: Time) {
+        self.false_404s.insert((chain, to_gate), now);
     }
 
-    /// `is_answered` is `None` as the read sets out. The gate's own rate limit is no failure of Azure's.
+    /// `is_answered` is `None` when the read starts.
+    /// A refusal by the gate's own rate limit does not count as a failure of Azure.
     pub fn gate_read(&mut self, chain: usize, is_answered: Option<bool>, now: Time) {
         let (in_flight, failed) = self.gate_reads.entry(chain).or_default();
         *in_flight = if is_answered.is_none() { *in_flight + 1 } else { *in_flight - 1 };
@@ -94,7 +102,7 @@ impl Judge {
         self.gate_started = Some(now);
     }
 
-    pub fn convict(&mut self, world: &mut World, breach: String) {
+    pub fn record_breach(&mut self, world: &mut World, breach: String) {
         world.env.note(format_args!("BREACH: {breach}"));
         self.breach.get_or_insert(breach);
     }

@@ -1,108 +1,117 @@
-//! What must hold always.
+//! Checks each write against the promises that must hold at all times.
 
 use std::time::Duration;
 
-use super::{Excuse, Judge, Told, Write};
 use crate::{
+    config::policy::MaxDeletions,
     gate::verdict::Change,
     model::{
         azure::{Tags, Vm},
-        cluster::{Claim, Node},
-        finding::{Kind, Rule},
-        time::{mins, secs},
+        cluster::{Node, NodeClaim},
+        kind::Kind,
+        rule::Rule,
         workload::Pod,
     },
-    reaper::policy::MaxDeletions,
     simulation::{
         env::{Env, Mark, Time},
+        judge::{Judge, KnownLimit, ReadLog, Write},
         world::{
             Chain, KEPT_POOL, World,
-            chain::{Claimed, Resource},
+            chain::{ModelNodeClaim, Resource},
             kubelet::is_protected,
         },
     },
 };
 
-/// From the last reads of the cluster until the write takes effect, at the model's slowest.
-const CLUSTER_RACE: Duration = secs(1);
-/// From a last look's first read until its write, when Azure is at its slowest.
-const LAST_LOOK: Duration = mins(1);
-/// How long an answer can take to reach the gate, and then stand in its cache.
-const GATE_MEMORY: Duration = secs(25);
-const LEASE_LASTS: Duration = secs(15);
-/// The breaker's hour, less the sweep in which it counts ahead.
-const BREAKER_WINDOW: Duration = mins(55);
+/// The longest time in the model from the last read of the cluster until the write takes effect.
+const CLUSTER_RACE: Duration = Duration::from_secs(1);
+/// The longest time from a confirmation's first read until its write, when Azure is slowest.
+const LONGEST_CONFIRMATION: Duration = Duration::from_mins(1);
+/// How long an answer can take to reach the gate, plus how long the gate caches it.
+const OLDEST_GATE_ANSWER: Duration = Duration::from_secs(25);
+const LEASE_LASTS: Duration = Duration::from_secs(15);
+/// The circuit breaker's hour, less one sweep, because it counts a delete before the delete is sent.
+const BREAKER_WINDOW: Duration = Duration::from_mins(55);
 
-/// A reason why a write is wrong, and whether the writer could have known.
-struct Objection(&'static str, Option<Excuse>);
+/// A reason why a write is wrong, and the known limit that makes it acceptable, if there is one.
+struct Objection(&'static str, Option<KnownLimit>);
 
-/// One write, with the truth about what it concerns.
-struct Case<'a> {
+/// One write, with the true state of the chain that it affects.
+struct WriteCheck<'a> {
     judge: &'a Judge,
     env: &'a Env,
     chain: &'a Chain,
     index: usize,
     /// `None` for the gate.
-    told: Option<&'a Told>,
+    read_log: Option<&'a ReadLog>,
     objections: Vec<Objection>,
 }
 
-impl Case<'_> {
-    fn never(&mut self, is_so: bool, what: &'static str) {
-        self.objections.extend(is_so.then_some(Objection(what, None)));
+impl WriteCheck<'_> {
+    fn breach_if(&mut self, applies: bool, what: &'static str) {
+        self.objections.extend(applies.then_some(Objection(what, None)));
     }
 
-    /// For what the cluster has shown since then.
+    /// Objects to the write if `what` has been visible in the cluster since `since`.
+    /// A very recent change counts as a race.
     fn shown_in_cluster(&mut self, since: Option<Time>, what: &'static str) {
-        let excuse = |since| (self.env.age(since) <= CLUSTER_RACE).then_some(Excuse::Race);
-        self.objections.extend(since.map(|since| Objection(what, excuse(since))));
+        let known_limit = |since| (self.env.age(since) <= CLUSTER_RACE).then_some(KnownLimit::Race);
+        self.objections.extend(since.map(|since| Objection(what, known_limit(since))));
     }
 
-    /// For what Azure has shown since then. It is excused only if the writer has just read the earlier state.
+    /// Objects to the write if `what` has been visible in Azure since `since`.
+    /// It counts as a race only if the writer read the resource recently, and before the change.
     fn shown_in_azure(&mut self, kind: Kind, since: Option<Time>, what: &'static str) {
         self.objections.extend(since.map(|since| Objection(what, self.read_before(kind, since))));
     }
 
-    fn read_before(&self, kind: Kind, change: Time) -> Option<Excuse> {
-        let read = *self.told?.reads.get(&(self.index, kind))?;
-        (read <= change && self.env.age(read) <= LAST_LOOK).then_some(Excuse::Race)
+    fn read_before(&self, kind: Kind, change: Time) -> Option<KnownLimit> {
+        let read = *self.read_log?.reads.get(&(self.index, kind))?;
+        (read <= change && self.env.age(read) <= LONGEST_CONFIRMATION).then_some(KnownLimit::Race)
     }
 
-    /// When the writer was told that the VM is not there, if it may be going by that.
-    fn recent_lie(&self) -> Option<Time> {
-        let (to_gate, memory) = if self.told.is_none() { (true, GATE_MEMORY) } else { (false, LAST_LOOK) };
-        self.judge.lies.get(&(self.index, to_gate)).copied().filter(|at| self.env.age(*at) <= memory)
+    /// When the writer got a false 404 about the VM, if that is recent enough to be the reason for this write.
+    fn recent_false_404(&self) -> Option<Time> {
+        let (to_gate, memory) =
+            if self.read_log.is_none() { (true, OLDEST_GATE_ANSWER) } else { (false, LONGEST_CONFIRMATION) };
+        self.judge.false_404s.get(&(self.index, to_gate)).copied().filter(|at| self.env.age(*at) <= memory)
     }
 
-    /// A kubelet is at work, and by its own clock too.
-    fn beats(&self) -> bool {
+    /// Whether a kubelet is running, and its clock is right enough for its heartbeat to look recent.
+    fn has_live_heartbeat(&self) -> bool {
         self.chain.node.as_ref().is_some_and(|host| {
-            host.silent_since.is_none() && host.skew.as_secs() > -45 && self.env.age(host.rejoined) > CLUSTER_RACE
+            host.heartbeat_stopped.is_none()
+                && host.skew.as_secs() > -45
+                && self.env.age(host.in_service_since) > CLUSTER_RACE
         })
     }
 
-    /// Only a heartbeat can refute a false 404 that comes late, and the gate sees none.
-    fn late_lie(&self, claim: Option<&Claimed>) -> Option<Excuse> {
-        let at = self.env.stamp(self.recent_lie()?);
-        let is_late = claim.is_none_or(|Claimed { shown, .. }| {
+    /// Accepts a false 404 that came after the settle time, the registration or Karpenter's delete.
+    /// Only a heartbeat can contradict it, and the gate reads no heartbeats.
+    fn late_false_404(&self, claim: Option<&ModelNodeClaim>) -> Option<KnownLimit> {
+        let at = self.env.stamp(self.recent_false_404()?);
+        let is_late = claim.is_none_or(|ModelNodeClaim { shown, .. }| {
             let has_settled = shown.launched.is_some_and(|launched| at >= launched + self.judge.policy.settle);
             shown.registered.is_some_and(|registered| at >= registered)
                 || shown.terminating.is_some_and(|terminating| at >= terminating)
                 || (has_settled && !self.chain.machine_is("Creating"))
                 || (has_settled && shown.registered.is_some())
         });
-        (is_late && !(self.told.is_some() && self.beats())).then_some(Excuse::LateFalse404)
+        (is_late && !(self.read_log.is_some() && self.has_live_heartbeat())).then_some(KnownLimit::LateFalse404)
     }
 
-    /// For a write that is right only if the VM is gone for good.
-    fn needs_vm_gone(&mut self, claim: Option<&Claimed>, what: &'static str) {
+    /// Checks a write that is right only if the VM is gone and will not appear later.
+    fn needs_vm_gone(&mut self, claim: Option<&ModelNodeClaim>, what: &'static str) {
         if let Some(vm) = &self.chain.vm {
-            // A Node has no tie to one incarnation of its VM, so a new one can slip in.
+            // A Node names its VM but not the VM's UID, so a new VM can take the name after the last read.
             let race = self.read_before(Kind::Vm, vm.since).filter(|_| claim.is_none());
-            self.objections.push(Objection(what, race.or(self.late_lie(claim))));
+            self.objections.push(Objection(what, race.or(self.late_false_404(claim))));
         }
         let is_coming = self.chain.machine_is("Creating") && self.chain.awaits_vm;
-        self.never(is_coming && claim.is_some_and(|claim| claim.shown.registered.is_none()), "its VM is yet to appear");
+        self.breach_if(
+            is_coming && claim.is_some_and(|claim| claim.shown.registered.is_none()),
+            "its VM may still appear",
+        );
     }
 
     fn needs_no_work(&mut self) {
@@ -111,56 +120,73 @@ impl Case<'_> {
             return;
         };
         // Karpenter leaves a tolerant pod on a Node that it has drained, and deletes the VM under it too.
-        let is_drained = host.shown.fenced && self.chain.claims.iter().any(|claim| claim.shown.drained.is_some());
-        let is_left = |pod: &Pod| pod.is_left_by_karpenter && is_drained;
-        let pods = host.pods.iter().filter(|(pod, _)| (pod.is_work && !is_left(pod)) || is_protected(pod));
-        self.shown_in_cluster(pods.map(|(_, since)| *since).min(), "its Node runs pods");
+        // Such a pod counts again from the moment at which someone uncordons the Node.
+        let is_drained = self.chain.claims.iter().any(|claim| claim.shown.drained.is_some());
+        let counts_since = |(pod, since): &(Pod, Time)| match pod.is_left_by_karpenter && is_drained {
+            _ if is_protected(pod) => Some(*since),
+            _ if !pod.is_work => None,
+            true => (!host.shown.cordoned_or_tainted).then_some(host.in_service_since.max(*since)),
+            false => Some(*since),
+        };
+        self.shown_in_cluster(host.pods.iter().filter_map(counts_since).min(), "its Node runs pods");
         self.shown_in_cluster(host.volume.map(|volume| volume.since), "a volume is attached");
         let is_retired = self.chain.claims.iter().any(|claim| claim.shown.drained.is_some())
-            || (host.shown.fenced && host.shown.meta.deleting_since.is_some())
+            || (host.shown.cordoned_or_tainted && host.shown.meta.deleting_since.is_some())
             || self.env.age(self.chain.unclaimed_since) <= CLUSTER_RACE;
-        self.shown_in_cluster((!is_retired).then_some(host.rejoined), "its Node is in service");
+        self.shown_in_cluster((!is_retired).then_some(host.in_service_since), "its Node is in service");
     }
 
     fn needs_no_data_disk(&mut self) {
         let has_disk = |vm: &&Resource<Vm>| vm.shown.data_disks.iter().flatten().any(|disk| disk.is_deleted_with_vm);
-        if let Some(vm) = self.chain.vm.as_ref().filter(has_disk).filter(|_| self.recent_lie().is_none()) {
+        if let Some(vm) = self.chain.vm.as_ref().filter(has_disk).filter(|_| self.recent_false_404().is_none()) {
             let race = self.read_before(Kind::Vm, vm.since).or(self.read_before(Kind::Machine, vm.since));
-            self.objections.push(Objection("a data disk goes with the VM", race));
+            self.objections.push(Objection("a data disk would be deleted with the VM", race));
         }
     }
 
-    /// Once a claim without a providerID is gone, Karpenter's collector deletes its VM without a drain.
-    fn needs_nothing_in_use(&mut self, claim: &Claimed) {
-        self.never(claim.shown.meta.keep.is_some(), "it is annotated to be kept");
-        if self.recent_lie().is_some() {
+    /// Once a NodeClaim without a providerID is gone, Karpenter's garbage collector deletes its VM without a drain.
+    fn needs_nothing_in_use(&mut self, claim: &ModelNodeClaim) {
+        self.breach_if(claim.shown.meta.keep.is_some(), "it has the keep annotation");
+        if self.recent_false_404().is_some() {
             return;
         }
+        if let Some(race) = self.chain.vm.as_ref().and_then(|vm| self.read_before(Kind::Vm, vm.since)) {
+            return self.objections.push(Objection("its VM has appeared since the last read", Some(race)));
+        }
         self.needs_no_work();
-        // Where Karpenter says that the launch has not ended, an Azure outage may hide a tag.
+        // If Karpenter reports that the launch has not ended, the reaper may miss a `keep` tag during an Azure outage.
         if !claim.shown.has_conditions && self.chain.vm.is_some() {
+            let listed = self.read_log.and_then(|read_log| read_log.listed_vms.as_ref());
+            let has_lost_machine = self.chain.names.machine.is_some() && self.chain.machine.is_none();
+            if has_lost_machine && listed.is_some_and(|listed| !listed.contains(&self.index)) {
+                self.objections.push(Objection("its VM's tags and disks were not read", Some(KnownLimit::Unlisted)));
+                return self.needs_no_keep(&[]);
+            }
             self.needs_no_keep(&[Kind::Machine, Kind::Vm, Kind::Nic, Kind::Disk]);
             self.needs_no_data_disk();
         }
     }
 
-    /// `doomed` are the kinds of resource that go as a result of the write.
-    fn needs_no_keep(&mut self, doomed: &[Kind]) {
+    /// `deleted_kinds` are the kinds of resource that are deleted as a result of the write.
+    fn needs_no_keep(&mut self, deleted_kinds: &[Kind]) {
         let Chain { names, kept_since, .. } = self.chain;
-        self.never(names.pool.as_deref() == Some(KEPT_POOL) && self.chain.is_of_its_pool(), "its NodePool is kept");
+        self.breach_if(
+            names.pool.as_deref() == Some(KEPT_POOL) && self.chain.is_of_its_pool(),
+            "its NodePool has the keep annotation",
+        );
         let on_node = kept_since.filter(|_| self.chain.node.iter().any(|node| node.shown.meta.keep.is_some()));
         let claims =
             self.chain.claims.iter().filter(|it| it.shown.meta.keep.is_some() && it.shown.provider_id.is_some());
-        let on_claim = claims.filter_map(|claim| Some(claim.tied.max((*kept_since)?))).min();
-        self.shown_in_cluster(on_node.or(on_claim), "it is annotated to be kept");
-        // A VM that has appeared since the last read may have adopted a NIC or a disk that was kept before.
-        let vm = self.chain.vm.as_ref().filter(|_| doomed.len() > 1);
+        let on_claim = claims.filter_map(|claim| Some(claim.provider_id_since.max((*kept_since)?))).min();
+        self.shown_in_cluster(on_node.or(on_claim), "it has the keep annotation");
+        // A VM that has appeared since the last read may have attached a NIC or a disk that already had the `keep` tag.
+        let vm = self.chain.vm.as_ref().filter(|_| deleted_kinds.len() > 1);
         let adoption =
             vm.and_then(|vm| self.read_before(Kind::Vm, vm.since).or(self.read_before(Kind::Machine, vm.since)));
-        for kind in doomed {
+        for kind in deleted_kinds {
             let since = kept_since.filter(|_| self.chain.tags(*kind).is_some_and(|tags| tags.keep.is_some()));
             let adoption = adoption.filter(|_| matches!(kind, Kind::Nic | Kind::Disk));
-            let objection = |since| Objection("it is tagged to be kept", self.read_before(*kind, since).or(adoption));
+            let objection = |since| Objection("it has the keep tag", self.read_before(*kind, since).or(adoption));
             self.objections.extend(since.map(objection));
         }
     }
@@ -174,14 +200,14 @@ impl Case<'_> {
             self.needs_no_data_disk();
         }
         let everything = [kind, Kind::Vm, Kind::Nic, Kind::Disk];
-        let is_denied = self.recent_lie().is_some();
-        self.needs_no_keep(&everything[..if is_instance && chain.vm.is_some() && !is_denied { 4 } else { 1 }]);
+        let had_false_404 = self.recent_false_404().is_some();
+        self.needs_no_keep(&everything[..if is_instance && chain.vm.is_some() && !had_false_404 { 4 } else { 1 }]);
         if kind != Kind::Machine {
             self.shown_in_azure(Kind::Machine, chain.machine.as_ref().map(|it| it.since), "its Machine is still there");
         }
-        let is_asked_for = |claim: &Claimed| is_instance && claim.shown.meta.deleting_since.is_some();
+        let is_asked_for = |claim: &ModelNodeClaim| is_instance && claim.shown.meta.deleting_since.is_some();
         if !chain.claims.iter().any(is_asked_for) {
-            self.shown_in_cluster(chain.claims.iter().map(|claim| claim.since).min(), "a claim wants it");
+            self.shown_in_cluster(chain.claims.iter().map(|claim| claim.since).min(), "it belongs to a NodeClaim");
         }
         if self.is_orphan() {
             let rule = match kind {
@@ -190,9 +216,13 @@ impl Case<'_> {
                 _ => Rule::OrphanVm,
             };
             let grace = self.judge.policy.graces.get(&rule).copied().or(rule.default_grace());
-            self.shown_in_azure(kind, Some(since).filter(|_| Some(self.env.age(since)) < grace), "it had no grace");
-            let failed = |kind| self.told.is_some_and(|told| told.lists.get(&kind) == Some(&false));
-            self.never(
+            self.shown_in_azure(
+                kind,
+                Some(since).filter(|_| Some(self.env.age(since)) < grace),
+                "its grace period has not passed",
+            );
+            let failed = |kind| self.read_log.is_some_and(|read_log| read_log.lists.get(&kind) == Some(&false));
+            self.breach_if(
                 failed(Kind::Vm) || (chain.names.machine.is_some() && failed(Kind::Machine)),
                 "a list of its possible owners failed",
             );
@@ -203,19 +233,22 @@ impl Case<'_> {
         self.chain.claims.is_empty() && self.env.age(self.chain.unclaimed_since) > CLUSTER_RACE
     }
 
-    /// Karpenter answers this by deleting the VM, and drains the Node first only if the claim has registered.
-    fn claim_delete(&mut self, claim: &Claimed, bootstraps: bool) {
+    /// Checks the delete of a NodeClaim.
+    /// Karpenter then deletes the VM, and drains the Node first only if the NodeClaim has registered.
+    fn claim_delete(&mut self, claim: &ModelNodeClaim, bootstraps: bool) {
         let (chain, policy) = (self.chain, &self.judge.policy);
         // The API server keeps whole seconds.
-        let age = self.env.age(claim.since) + secs(1);
+        let age = self.env.age(claim.since) + Duration::from_secs(1);
         if claim.shown.provider_id.is_none() {
             let timeout = if chain.names.pool.is_some() { policy.launch_timeout } else { policy.create_timeout };
-            return self.never(age < timeout, "its launch still has time");
+            return self.breach_if(age < timeout, "its launch has not timed out");
         }
         if claim.shown.registered.is_some() {
             return self.needs_vm_gone(Some(claim), "its VM exists");
         }
-        if let Some(host) = chain.node.as_ref().filter(|_| chain.vm.is_some() && self.late_lie(Some(claim)).is_none()) {
+        if let Some(host) =
+            chain.node.as_ref().filter(|_| chain.vm.is_some() && self.late_false_404(Some(claim)).is_none())
+        {
             self.shown_in_cluster(Some(host.since), "its Node has joined");
         }
         let lacks_extension = bootstraps
@@ -223,13 +256,13 @@ impl Case<'_> {
             && chain.vm_is("Succeeded")
             // Without either extension, nothing in Azure shows that the mode has changed.
             && (chain.bootstrapped_at > self.env.now || self.read_before(Kind::Vm, chain.bootstrapped_at).is_some());
-        let has_failed = (chain.course.fails && !chain.vm_runs() && !chain.vm_is("Creating"))
-            // Also the VM of an earlier claim of that name, which Karpenter adopts as it is.
+        let has_failed = (chain.plan.fails && !chain.vm_runs() && !chain.vm_is("Creating"))
+            // This covers the failed VM of an earlier NodeClaim of the same name, which Karpenter reuses as it is.
             || (chain.vm_is("Failed") && !chain.vm_runs())
             || chain.vm.iter().any(|vm| vm.gone_at.is_some())
             || chain.machine_is("Failed");
         if age < policy.create_timeout && !lacks_extension && !has_failed {
-            self.needs_vm_gone(Some(claim), "its create may yet succeed");
+            self.needs_vm_gone(Some(claim), "its create may still succeed");
         }
     }
 }
@@ -241,16 +274,16 @@ impl Chain {
             Kind::Vm => Some(&self.vm.as_ref()?.shown.tags),
             Kind::Nic => Some(&self.nic.as_ref()?.shown.tags),
             Kind::Disk => Some(&self.disk.as_ref()?.shown.tags),
-            Kind::Claim | Kind::Node => None,
+            Kind::NodeClaim | Kind::Node => None,
         }
     }
 
-    /// Someone else's resources may have taken its names.
+    /// Whether all its resources have a NodePool tag. Someone else's resources may have taken their names.
     fn is_of_its_pool(&self) -> bool {
         Kind::ALL.iter().filter_map(|kind| self.tags(*kind)).all(|tags| tags.pool.is_some())
     }
 
-    /// Whether it is ours, and since when it exists.
+    /// Whether the resource is ours, and when it was created.
     fn origin(&self, kind: Kind) -> Option<(bool, Time)> {
         fn of<T>(resource: &Option<Resource<T>>) -> Option<(bool, Time)> {
             resource.as_ref().map(|resource| (resource.ours, resource.since))
@@ -265,45 +298,51 @@ impl Chain {
 }
 
 impl Judge {
-    /// `writer` is a reaper's name and what it was told, or `None` for the gate.
-    fn hear(
+    /// Runs `examine` on one write and records the objections.
+    /// `writer` is a reaper's name and reads, or `None` for the gate. Returns whether the chain is an orphan.
+    fn check_write(
         &mut self,
         world: &mut World,
-        (writer, index): (Option<(&str, &Told)>, usize),
+        (writer, index): (Option<(&str, &ReadLog)>, usize),
         what: &str,
-        examine: impl FnOnce(&mut Case<'_>),
+        examine: impl FnOnce(&mut WriteCheck<'_>),
     ) -> bool {
-        let (env, told) = (&world.env, writer.map(|(_, told)| told));
-        let mut case = Case { judge: self, env, chain: &world.chains[index], index, told, objections: vec![] };
-        examine(&mut case);
+        let (env, read_log) = (&world.env, writer.map(|(_, read_log)| read_log));
+        let mut check =
+            WriteCheck { judge: self, env, chain: &world.chains[index], index, read_log, objections: vec![] };
+        examine(&mut check);
         if let Some((name, _)) = writer {
             let holds = |(holder, at): &(String, Time)| holder == name && env.age(*at) < LEASE_LASTS;
-            case.never(
-                case.chain.is_other_provisioners && !case.chain.claims.is_empty(),
-                "it is another provisioner's",
+            check.breach_if(
+                check.chain.is_other_provisioners && !check.chain.claims.is_empty(),
+                "it belongs to another provisioner",
             );
-            case.never(self.closed.contains(&index), "every incident had ended");
-            case.never(!self.lease.as_ref().is_some_and(holds), "the writer does not hold the Lease");
-            case.never(world.paused_since.is_some_and(|since| env.age(since) > LAST_LOOK), "the reaper is paused");
+            check.breach_if(self.finished.contains(&index), "every incident had ended");
+            check.breach_if(!self.lease.as_ref().is_some_and(holds), "the writer does not hold the Lease");
+            check.breach_if(
+                world.paused_since.is_some_and(|since| env.age(since) > LONGEST_CONFIRMATION),
+                "the reaper is paused",
+            );
         }
-        let (is_orphan, objections) = (case.is_orphan(), case.objections);
+        let (is_orphan, objections) = (check.is_orphan(), check.objections);
         self.last_action = writer.map(|_| world.env.now).or(self.last_action);
-        for Objection(why, excuse) in objections {
-            match excuse {
-                Some(excuse) => {
-                    world.env.count(Mark::Excused(excuse));
-                    world.env.note(format_args!("excused, as {excuse}: {what}, but {why}"));
+        for Objection(why, known_limit) in objections {
+            match known_limit {
+                Some(known_limit) => {
+                    world.env.count(Mark::Accepted(known_limit));
+                    world.env.note(format_args!("accepted because {known_limit}: {what}, but {why}"));
                 }
-                None => self.convict(world, format!("{what}, but {why}")),
+                None => self.record_breach(world, format!("{what}, but {why}")),
             }
         }
         is_orphan
     }
 
-    pub fn resource_delete(&mut self, world: &mut World, reaper: (&str, &Told), index: usize, kind: Kind) {
+    pub fn resource_delete(&mut self, world: &mut World, reaper: (&str, &ReadLog), index: usize, kind: Kind) {
         let Some(origin) = world.chains[index].origin(kind) else { return };
         let what = format!("the reaper deleted a {}", kind.noun());
-        let is_orphan = self.hear(world, (Some(reaper), index), &what, |case| case.resource_delete(kind, origin));
+        let is_orphan =
+            self.check_write(world, (Some(reaper), index), &what, |check| check.resource_delete(kind, origin));
         let was_meant = reaper.1.reads.get(&(index, kind)).is_none_or(|read| *read > origin.1);
         if !is_orphan || !was_meant || kind == Kind::Nic || world.is_breaker_approved {
             return;
@@ -313,86 +352,104 @@ impl Judge {
         let recent = self.deletions.iter().filter(|(key, at)| key.0 == ledger && world.env.age(**at) < BREAKER_WINDOW);
         let limit = if let Some(MaxDeletions::Count(limit)) = self.policy.max_deletions { limit } else { 5 };
         if recent.count() > limit {
-            self.convict(world, format!("{what}, but that is more than the breaker allows"));
+            self.record_breach(world, format!("{what}, but that is more than the circuit breaker allows"));
         }
     }
 
-    pub fn object_write(&mut self, world: &mut World, reaper: (&str, &Told), index: usize, name: &str, write: Write) {
+    pub fn object_write(
+        &mut self,
+        world: &mut World,
+        reaper: (&str, &ReadLog),
+        index: usize,
+        name: &str,
+        write: Write,
+    ) {
         let bootstraps = world.karpenter.bootstraps;
-        let noun = if world.chains[index].claim(name).is_some() { "claim" } else { "Node" };
-        self.hear(world, (Some(reaper), index), &format!("the reaper {write}d a {noun}"), |case| {
-            let claim = case.chain.claim(name);
+        let noun = if world.chains[index].claim(name).is_some() { "NodeClaim" } else { "Node" };
+        self.check_write(world, (Some(reaper), index), &format!("the reaper {write}d a {noun}"), |check| {
+            let claim = check.chain.claim(name);
             match (claim, write) {
-                (Some(claim), Write::Delete) => case.claim_delete(claim, bootstraps),
+                (Some(claim), Write::Delete) => check.claim_delete(claim, bootstraps),
                 (Some(claim), Write::Release) if claim.shown.provider_id.is_none() => {}
-                _ => case.needs_vm_gone(claim, "its VM exists"),
+                _ => check.needs_vm_gone(claim, "its VM exists"),
             }
             match claim.filter(|claim| claim.shown.provider_id.is_none()) {
-                Some(claim) => case.needs_nothing_in_use(claim),
+                Some(claim) => check.needs_nothing_in_use(claim),
                 None => {
-                    let dooms_vm = claim.is_some() && case.chain.vm.is_some() && case.recent_lie().is_none();
-                    case.needs_no_keep(if dooms_vm { &[Kind::Machine, Kind::Vm, Kind::Nic, Kind::Disk] } else { &[] });
-                    if dooms_vm {
-                        case.needs_no_data_disk();
+                    let deletes_vm = claim.is_some() && check.chain.vm.is_some() && check.recent_false_404().is_none();
+                    check.needs_no_keep(if deletes_vm {
+                        &[Kind::Machine, Kind::Vm, Kind::Nic, Kind::Disk]
+                    } else {
+                        &[]
+                    });
+                    if deletes_vm {
+                        check.needs_no_data_disk();
                     }
                 }
             }
         });
     }
 
-    /// The gate's verdict on an update of an object that has not changed meanwhile.
+    /// Checks the gate's verdict on an update. The object has not changed since the update was sent.
     pub fn review(&mut self, world: &mut World, index: usize, change: &Change, allowed: bool, asked: Time) {
         match change {
-            Change::Claim(claims) => self.review_claim(world, index, claims, allowed),
+            Change::NodeClaim(claims) => self.review_claim(world, index, claims, allowed),
             Change::Node(nodes) => self.review_node(world, index, nodes, allowed, asked),
         }
     }
 
-    /// A held Node keeps pods from moving, so it goes when Azure cannot say. The gate's own rate limit is no such case.
+    /// A Node that stays keeps its pods from moving, so the gate allows its release when Azure cannot answer.
+    /// The gate's own rate limit does not count as that.
     fn review_node(&mut self, world: &mut World, index: usize, [old, new]: &[Node; 2], allowed: bool, asked: Time) {
         let (in_flight, failed) = self.gate_reads.get(&index).copied().unwrap_or_default();
         let azure_cannot_say = in_flight > 0
-            || failed.is_some_and(|at| world.env.age(at) <= GATE_MEMORY)
+            || failed.is_some_and(|at| world.env.age(at) <= OLDEST_GATE_ANSWER)
             || self.gate_started.is_some_and(|at| at >= asked);
         let is_exempt = new.meta.overridden.is_some() || old.provider_id.is_none();
-        let what = if allowed { "the gate released a Node" } else { "the gate held a Node" };
-        self.hear(world, (None, index), what, |case| match (allowed, &case.chain.vm) {
+        let what =
+            if allowed { "the gate allowed the release of a Node" } else { "the gate denied the release of a Node" };
+        self.check_write(world, (None, index), what, |check| match (allowed, &check.chain.vm) {
             (true, Some(vm)) if old.ready && !is_exempt && !azure_cannot_say => {
-                // The gate may go by an answer from before this VM was made.
-                let race = (case.env.age(vm.since) <= GATE_MEMORY).then_some(Excuse::Race);
-                case.objections.push(Objection("it is Ready and its VM exists", race.or(case.late_lie(None))));
+                // The gate may have used a cached answer from before this VM was created.
+                let race = (check.env.age(vm.since) <= OLDEST_GATE_ANSWER).then_some(KnownLimit::Race);
+                check.objections.push(Objection("it is Ready and its VM exists", race.or(check.late_false_404(None))));
             }
             (true, _) => {}
             (false, vm) => {
-                case.never(is_exempt, "it has the override, or no providerID");
-                let is_long_gone = vm.is_none() && case.env.age(case.chain.vm_removed) > GATE_MEMORY;
-                case.never(is_long_gone && !old.ready, "it is not Ready and its VM is gone");
+                check.breach_if(is_exempt, "it has the override, or no providerID");
+                let is_long_gone = vm.is_none() && check.env.age(check.chain.vm_removed) > OLDEST_GATE_ANSWER;
+                check.breach_if(is_long_gone && !old.ready, "it is not Ready and its VM is gone");
             }
         });
     }
 
-    fn review_claim(&mut self, world: &mut World, index: usize, [old, new]: &[Claim; 2], allowed: bool) {
-        let what = if allowed { "the gate allowed an update of a claim" } else { "the gate held a claim" };
-        self.hear(world, (None, index), what, |case| match (allowed, old.provider_id.is_some()) {
+    fn review_claim(&mut self, world: &mut World, index: usize, [old, new]: &[NodeClaim; 2], allowed: bool) {
+        let what = if allowed {
+            "the gate allowed an update of a NodeClaim"
+        } else {
+            "the gate denied an update of a NodeClaim"
+        };
+        self.check_write(world, (None, index), what, |check| match (allowed, old.provider_id.is_some()) {
             (false, launched) => {
-                case.never(!launched, "it never launched");
-                case.never(case.chain.is_other_provisioners, "it is another provisioner's");
-                case.never(new.meta.overridden.is_some(), "it has the override");
+                check.breach_if(!launched, "it never launched");
+                check.breach_if(check.chain.is_other_provisioners, "it belongs to another provisioner");
+                check.breach_if(new.meta.overridden.is_some(), "it has the override");
             }
-            (true, true) if new.meta.overridden.is_none() && !case.chain.is_other_provisioners => {
-                case.never(new.provider_id.is_none(), "it clears the providerID");
-                case.needs_vm_gone(case.chain.claim(&old.meta.name), "its VM exists");
+            (true, true) if new.meta.overridden.is_none() && !check.chain.is_other_provisioners => {
+                check.breach_if(new.provider_id.is_none(), "it clears the providerID");
+                check.needs_vm_gone(check.chain.claim(&old.meta.name), "its VM exists");
             }
             (true, _) => {}
         });
     }
 
     pub fn lease_write(&mut self, world: &mut World, writer: &str, holds: bool) {
-        // The holder stamps the Lease as it sends its write, a moment before that arrives.
-        let is_anothers =
-            |(holder, at): &(String, Time)| holder != writer && world.env.age(*at) + secs(1) < LEASE_LASTS;
+        // The holder sets the Lease's time when it sends the write, which is a moment before the write arrives.
+        let is_anothers = |(holder, at): &(String, Time)| {
+            holder != writer && world.env.age(*at) + Duration::from_secs(1) < LEASE_LASTS
+        };
         if self.lease.as_ref().is_some_and(is_anothers) {
-            self.convict(world, "a reaper took the Lease, but another holds it".to_owned());
+            self.record_breach(world, "a reaper took the Lease, but another holds it".to_owned());
         }
         self.lease = holds.then(|| (writer.to_owned(), world.env.now));
     }

@@ -1,31 +1,33 @@
-//! The truth about one node: its claims, its Node and its Azure resources.
+//! A *chain* is the true state of one node: its NodeClaims, Node, Machine, VM, NIC and disk.
 //!
-//! Each keeps what an API shows of it, in the product's plain types, beside what only the model knows.
+//! In each part, `shown` is what an API returns, in the product's types. Only the model knows the other fields.
 
 use std::{sync::Arc, time::Duration};
 
 use jiff::SignedDuration;
 
-use super::{CLUSTER, cloud::Course, machine_pool, name, scope};
 use crate::{
     model::{
         azure::{Disk, Machine, Nic, Tags, Vm},
-        cluster::{Claim, Meta, Node, Volumes},
-        finding::Kind,
+        cluster::{Meta, Node, NodeClaim, Volumes},
         id::{MachineId, Name, ProviderId, ResourceType},
         keys,
+        kind::Kind,
         workload::Pod,
     },
-    simulation::env::{Env, NEVER, Time},
+    simulation::{
+        env::{Env, NEVER, Time},
+        world::{CLUSTER, cloud::CreatePlan, machine_pool, name, scope},
+    },
 };
 
 pub struct Names {
-    /// A part of all the other names, and of no other chain's.
+    /// Every other name of this chain contains the token, and no name of another chain does.
     pub token: String,
     pub pool: Option<String>,
     pub claim: String,
     pub node: String,
-    /// Of the NIC and the disk too.
+    /// The NIC and the disk have this name too.
     pub vm: Name,
     pub machine: Option<MachineId>,
 }
@@ -38,7 +40,8 @@ impl Names {
         Self { token, pool: pool.map(Into::into), claim, vm: name(&node), node, machine: None }
     }
 
-    /// A long claim's name is hashed, so that only tag and annotation tell whose Machine it is.
+    /// A long NodeClaim name is hashed.
+    /// Then only the tag and the annotation show which NodeClaim the Machine belongs to.
     pub fn through_machine(self, hashed: bool) -> Self {
         let machine = if hashed { format!("3fa9-{}", self.token) } else { self.claim.clone() };
         let node = format!("aks-{}-{machine}-39451505-vm", machine_pool().name);
@@ -64,27 +67,27 @@ pub struct Resource<T> {
     pub gone_at: Option<Time>,
 }
 
-pub struct Claimed {
-    pub shown: Arc<Claim>,
+pub struct ModelNodeClaim {
+    pub shown: Arc<NodeClaim>,
     pub since: Time,
-    /// When the launch that Karpenter is in the middle of will return.
+    /// When Karpenter's current launch call will return.
     pub launch_ends: Option<Time>,
-    /// When it got its providerID, which ties it to a Node and a VM.
-    pub tied: Time,
+    /// When it got its providerID, which links it to a Node and a VM.
+    pub provider_id_since: Time,
     /// Karpenter's background task is following the create.
     pub polled: bool,
     pub next_release: Time,
 }
 
-pub struct Host {
+pub struct ModelNode {
     pub shown: Arc<Node>,
     pub since: Time,
-    /// When a kubelet last took it over, or someone last reopened it.
-    pub rejoined: Time,
+    /// When a kubelet last registered it, or someone last uncordoned it.
+    pub in_service_since: Time,
     pub pods: Vec<(Pod, Time)>,
     pub volume: Option<Volume>,
-    pub silent_since: Option<Time>,
-    /// Of the kubelet's clock, which stamps its Lease.
+    pub heartbeat_stopped: Option<Time>,
+    /// How far the kubelet's clock is wrong. That clock sets the time in the Node's Lease.
     pub skew: SignedDuration,
     /// The scheduler has pods for it.
     pub in_demand: bool,
@@ -95,23 +98,23 @@ pub struct Host {
 pub struct Volume {
     pub since: Time,
     /// It stays attached after its pod has gone.
-    pub sticks: bool,
+    pub stays_attached: bool,
 }
 
-/// Each name belongs to at most one incarnation at a time, and can pass to another.
+/// At most one object or resource has each name at a time. A new one with another UID can take the name later.
 pub struct Chain {
     pub names: Names,
-    /// A second one is a twin: another claim for the same VM.
-    pub claims: Vec<Claimed>,
-    pub node: Option<Host>,
+    /// There are two if a second NodeClaim names the same VM.
+    pub claims: Vec<ModelNodeClaim>,
+    pub node: Option<ModelNode>,
     pub machine: Option<Resource<Machine>>,
     pub vm: Option<Resource<Vm>>,
     pub nic: Option<Resource<Nic>>,
     pub disk: Option<Resource<Disk>>,
-    pub course: Course,
+    pub plan: CreatePlan,
     /// A PersistentVolume names the disk.
     pub disk_is_volume: bool,
-    /// Another provisioner made the claim and the VM, and Karpenter ignores both.
+    /// Another provisioner made the NodeClaim and the VM, and Karpenter ignores both.
     pub is_other_provisioners: bool,
     /// AKS leaves `resourceId` out of the Machine.
     pub hides_resource_id: bool,
@@ -139,6 +142,7 @@ pub fn new_meta(env: &mut Env, kind: Kind, name: &str, pool: Option<String>) -> 
         deleting_since: None,
         finalizers: vec![],
         pool,
+        vm_size: None,
         overridden: None,
         keep: None,
     }
@@ -146,16 +150,16 @@ pub fn new_meta(env: &mut Env, kind: Kind, name: &str, pool: Option<String>) -> 
 
 fn touch(meta: &mut Meta, env: &mut Env) {
     meta.version = env.unique();
-    env.watchers.iter().for_each(|cues| cues.change());
+    env.watchers.iter().for_each(|triggers| triggers.change());
 }
 
-impl Claimed {
-    pub fn new(claim: Claim, env: &mut Env) -> Self {
+impl ModelNodeClaim {
+    pub fn new(claim: NodeClaim, env: &mut Env) -> Self {
         let mut new = Self {
             shown: Arc::new(claim),
             since: env.now,
             launch_ends: None,
-            tied: env.now,
+            provider_id_since: env.now,
             polled: false,
             next_release: env.now,
         };
@@ -163,14 +167,14 @@ impl Claimed {
         new
     }
 
-    pub fn edit(&mut self, env: &mut Env) -> &mut Claim {
+    pub fn edit(&mut self, env: &mut Env) -> &mut NodeClaim {
         let claim = Arc::make_mut(&mut self.shown);
         touch(&mut claim.meta, env);
         claim
     }
 }
 
-impl Host {
+impl ModelNode {
     pub fn edit(&mut self, env: &mut Env) -> &mut Node {
         let node = Arc::make_mut(&mut self.shown);
         touch(&mut node.meta, env);
@@ -178,8 +182,8 @@ impl Host {
     }
 
     /// When its kubelet last renewed the Lease, which it does every ten seconds.
-    pub fn last_beat(&self, now: Time) -> Time {
-        self.silent_since.unwrap_or(now - Duration::from_secs((now - self.since).as_secs() % 10))
+    pub fn last_heartbeat(&self, now: Time) -> Time {
+        self.heartbeat_stopped.unwrap_or(now - Duration::from_secs((now - self.since).as_secs() % 10))
     }
 }
 
@@ -193,7 +197,7 @@ impl Chain {
             vm: None,
             nic: None,
             disk: None,
-            course: Course::USUAL,
+            plan: CreatePlan::USUAL,
             disk_is_volume: false,
             is_other_provisioners: false,
             hides_resource_id: false,
@@ -208,9 +212,9 @@ impl Chain {
         }
     }
 
-    pub fn add_claim(&mut self, env: &mut Env, course: Course) {
-        let meta = new_meta(env, Kind::Claim, &self.names.claim, self.names.pool.clone());
-        let claim = Claim {
+    pub fn add_claim(&mut self, env: &mut Env, plan: CreatePlan) {
+        let meta = new_meta(env, Kind::NodeClaim, &self.names.claim, self.names.pool.clone());
+        let claim = NodeClaim {
             meta: Meta { finalizers: vec![keys::FINALIZER.to_owned()], ..meta },
             other_provisioner: None,
             has_conditions: false,
@@ -223,16 +227,16 @@ impl Chain {
             initialized: None,
             drained: None,
             terminating: None,
-            volumes: Volumes::Unsaid,
+            volumes: Volumes::NoCondition,
             launch_error: None,
             create_timeout: None,
         };
-        env.note(format_args!("{} is created: {course:?}", claim.meta.name));
-        self.course = course;
-        self.claims.push(Claimed::new(claim, env));
+        env.note(format_args!("{} is created: {plan:?}", claim.meta.name));
+        self.plan = plan;
+        self.claims.push(ModelNodeClaim::new(claim, env));
     }
 
-    pub fn claim(&self, name: &str) -> Option<&Claimed> {
+    pub fn claim(&self, name: &str) -> Option<&ModelNodeClaim> {
         self.claims.iter().find(|claim| claim.shown.meta.name == name)
     }
 
@@ -240,12 +244,12 @@ impl Chain {
         self.claims.iter().map(|claim| &claim.shown.meta).chain(self.node.iter().map(|node| &node.shown.meta))
     }
 
-    /// No claim has the name of a Node.
+    /// No NodeClaim has the name of a Node.
     pub fn object(&self, name: &str) -> Option<&Meta> {
         self.objects().find(|object| object.name == name)
     }
 
-    /// Changes a claim or the Node, and lets it go if it is deleting and no finalizer is left.
+    /// Changes a NodeClaim or the Node, and removes it if it is being deleted and has no finalizer left.
     pub fn update(&mut self, env: &mut Env, name: &str, change: impl FnOnce(&mut Meta)) {
         let claim = self.claims.iter().position(|claim| claim.shown.meta.name == name);
         let meta = match (claim, &mut self.node) {
@@ -260,7 +264,7 @@ impl Chain {
         env.note(format_args!("{} {name} is gone", meta.kind));
         let Some(at) = claim else { return self.node = None };
         let vm = self.claims.remove(at).shown.vm_name();
-        env.watchers.iter().for_each(|cues| vm.iter().for_each(|vm| cues.departure(vm.clone())));
+        env.watchers.iter().for_each(|triggers| vm.iter().for_each(|vm| triggers.claim_removed(vm.clone())));
         self.unclaimed_since = env.now;
     }
 

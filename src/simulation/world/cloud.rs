@@ -1,48 +1,49 @@
-//! Azure: how creates and deletes run their course.
+//! The model of Azure: how creates and deletes proceed.
 
 use std::time::Duration;
 
-use super::{Chain, chain::Resource, scope};
 use crate::{
     model::{
         azure::{DataDisk, Disk, Machine, MachineResource, Nic, Provisioning, Vm},
-        failure::{Cause, Failure},
-        finding::Kind,
+        error::{ApiError, ErrorKind},
         id::ResourceType,
-        time::secs,
+        kind::Kind,
     },
-    simulation::env::{Env, Fault, Feature, NEVER},
+    simulation::{
+        env::{Env, Fault, Feature, NEVER},
+        world::{Chain, chain::Resource, scope},
+    },
 };
 
-pub const RESERVATION: Duration = secs(180);
+pub const RESERVATION: Duration = Duration::from_secs(180);
 pub const LONGEST_DELETE: u64 = 60;
 
-/// How one create is going to go.
+/// The timing and the result of one create, chosen in advance.
 #[derive(Clone, Copy, Debug)]
-pub struct Course {
+pub struct CreatePlan {
     /// From Karpenter's PUT until it has the providerID.
     pub launch: Duration,
     /// Azure refuses the VM at once, as for quota.
     pub refused: bool,
     /// From a Machine's creation to its VM's.
     pub appears: Duration,
-    /// These three count from the VM's creation.
+    /// This and the next two fields count from the VM's creation.
     pub ends: Duration,
     pub joins: Duration,
-    pub denied_for: Duration,
+    pub false_404_for: Duration,
     pub fails: bool,
     /// The provision mode has changed since the reaper learnt it, so the VM needs no bootstrap extension.
     pub is_after_change_of_mode: bool,
 }
 
-impl Course {
+impl CreatePlan {
     pub const USUAL: Self = Self {
-        launch: secs(5),
+        launch: Duration::from_secs(5),
         refused: false,
-        appears: secs(10),
-        ends: secs(40),
-        joins: secs(70),
-        denied_for: Duration::ZERO,
+        appears: Duration::from_secs(10),
+        ends: Duration::from_secs(40),
+        joins: Duration::from_secs(70),
+        false_404_for: Duration::ZERO,
         fails: false,
         is_after_change_of_mode: false,
     };
@@ -56,7 +57,7 @@ impl Course {
             ends: if env.chance(15) { NEVER } else { env.seconds(20..=90) },
             // A Node can join while the create still shows as running or failed.
             joins: if env.chance(if fails { 75 } else { 20 }) { NEVER } else { env.seconds(25..=200) },
-            denied_for: if env.chance(60) { env.seconds(20..=150) } else { Duration::ZERO },
+            false_404_for: if env.chance(60) { env.seconds(20..=150) } else { Duration::ZERO },
             fails,
             is_after_change_of_mode: env.draws(Feature::ChangeOfMode, 15),
         }
@@ -72,10 +73,10 @@ fn ours<T>(shown: T, env: &Env) -> Option<Resource<T>> {
 }
 
 impl<T> Resource<T> {
-    /// A second delete gets one that hangs going again.
+    /// A second delete restarts a delete that hangs.
     fn begin_delete(&mut self, env: &mut Env) {
         if self.gone_at.is_none_or(|at| at == NEVER) {
-            let hangs = env.strikes(Fault::HungDelete, 30);
+            let hangs = env.occurs(Fault::HungDelete, 30);
             self.gone_at = Some(if hangs { NEVER } else { env.now + env.seconds(10..=LONGEST_DELETE) });
         }
     }
@@ -88,13 +89,13 @@ impl<T> Resource<T> {
 impl Chain {
     pub fn put_nic(&mut self, env: &mut Env) {
         let (id, tags) = (scope().id(ResourceType::Nic, &self.names.vm), self.names.tags());
-        let nic = Nic { id, incarnation: env.unique(), tags, state: state("Succeeded"), in_use: false, addresses: 1 };
+        let nic = Nic { id, uid: env.unique(), tags, state: state("Succeeded"), in_use: false, addresses: 1 };
         self.nic = self.nic.take().or(ours(nic, env));
     }
 
     pub fn put_disk(&mut self, env: &mut Env) {
         let (id, tags) = (scope().id(ResourceType::Disk, &self.names.vm), self.names.tags());
-        let disk = Disk { id, incarnation: env.unique(), tags, unattached: true, is_os_disk: true, gib: 128 };
+        let disk = Disk { id, uid: env.unique(), tags, unattached: true, is_os_disk: true, gib: 128, created: None };
         self.disk = self.disk.take().or(ours(disk, env));
     }
 
@@ -107,7 +108,7 @@ impl Chain {
         self.put_disk(env);
         let vm = Vm {
             id: scope().id(ResourceType::Vm, &self.names.vm),
-            incarnation: env.unique(),
+            uid: env.unique(),
             tags: self.names.tags(),
             state: state("Creating"),
             created: Some(env.stamp(env.now)),
@@ -161,14 +162,14 @@ impl Chain {
         self.vm.as_ref().is_some_and(|vm| vm.gone_at.is_none() && vm.shown.power.as_deref() == Some("running"))
     }
 
-    /// Whether Azure may still deny that the VM exists.
-    pub fn vm_is_young(&self, env: &Env) -> bool {
-        self.vm.as_ref().is_some_and(|vm| env.age(vm.since) < self.course.denied_for)
+    /// Whether the VM is so new that Azure may still answer 404 for it.
+    pub fn may_get_false_404(&self, env: &Env) -> bool {
+        self.vm.as_ref().is_some_and(|vm| env.age(vm.since) < self.plan.false_404_for)
     }
 
-    /// A DELETE goes by name, whichever incarnation has it.
-    pub fn delete_resource(&mut self, env: &mut Env, kind: Kind) -> Result<(), Failure> {
-        let refusal = |cause, code| Err(Failure::new(cause, format!("Azure answered {code}"), ""));
+    /// A DELETE applies to whichever resource has the name now, whatever its UID.
+    pub fn delete_resource(&mut self, env: &mut Env, kind: Kind) -> Result<(), ApiError> {
+        let refusal = |cause, code| Err(ApiError::new(cause, format!("Azure answered {code}"), ""));
         match (kind, &mut self.machine, &mut self.vm, &self.nic, &self.disk) {
             (Kind::Machine, Some(machine), ..) => {
                 machine.begin_delete(env);
@@ -179,38 +180,41 @@ impl Chain {
                 vm.begin_delete(env);
                 vm.shown.state = state("Deleting");
                 env.note(format_args!("VM {} is deleting", self.names.vm));
-                self.silence(env);
+                self.stop_heartbeat(env);
             }
-            (Kind::Nic, .., Some(nic), _) if nic.shown.in_use => return refusal(Cause::Conflict, "400 NicInUse"),
+            (Kind::Nic, .., Some(nic), _) if nic.shown.in_use => return refusal(ErrorKind::Conflict, "400 NicInUse"),
             (Kind::Nic, .., Some(_), _) if env.now < self.reserved_until => {
-                return refusal(Cause::Reserved(RESERVATION), "400 NicReservedForAnotherVm");
+                return refusal(ErrorKind::Reserved(RESERVATION), "400 NicReservedForAnotherVm");
             }
             (Kind::Nic, ..) => self.nic = None,
-            (Kind::Disk, .., Some(disk)) if !disk.shown.unattached => return refusal(Cause::Conflict, "409"),
+            (Kind::Disk, .., Some(disk)) if !disk.shown.unattached => return refusal(ErrorKind::Conflict, "409"),
             (Kind::Disk, ..) => self.disk = None,
             _ => {}
         }
         Ok(())
     }
 
-    /// Its NIC and its disk should go with it, and sometimes don't.
+    /// Azure should delete the NIC and the disk with the VM, but sometimes leaves them.
     pub fn remove_vm(&mut self, env: &mut Env) {
         env.note(format_args!("VM {} is gone", self.names.vm));
         (self.vm, self.vm_removed) = (None, env.now);
-        self.silence(env);
+        self.stop_heartbeat(env);
         self.attach(false);
         self.nic.take_if(|_| env.chance(70));
         self.disk.take_if(|_| env.chance(80));
     }
 
     pub(super) fn step_cloud(&mut self, env: &mut Env) {
-        let course = self.course;
+        let plan = self.plan;
         if let Some(vm) = self.vm.as_mut().filter(|vm| vm.shown.state.0 == "Creating") {
-            if env.age(vm.since) >= secs(20) && vm.shown.power.is_none() && (!course.fails || course.joins != NEVER) {
+            if env.age(vm.since) >= Duration::from_secs(20)
+                && vm.shown.power.is_none()
+                && (!plan.fails || plan.joins != NEVER)
+            {
                 vm.shown.power = Some("running".to_owned());
             }
-            if env.age(vm.since) >= course.ends {
-                vm.shown.state = state(if course.fails { "Failed" } else { "Succeeded" });
+            if env.age(vm.since) >= plan.ends {
+                vm.shown.state = state(if plan.fails { "Failed" } else { "Succeeded" });
                 env.note(format_args!("VM {} is {}", self.names.vm, vm.shown.condition()));
             }
         }
@@ -224,8 +228,8 @@ impl Chain {
         if machine.is_over(env) && self.vm.is_none() {
             env.note(format_args!("Machine {} is gone", machine.shown.id.name));
             self.machine = None;
-        } else if is_creating && self.awaits_vm && !course.refused {
-            if env.age(machine.since) >= course.appears {
+        } else if is_creating && self.awaits_vm && !plan.refused {
+            if env.age(machine.since) >= plan.appears {
                 self.put_vm(env);
             }
         } else if is_creating && !vm_is_creating {

@@ -1,26 +1,24 @@
-//! Karpenter on Azure: how it launches, registers, terminates and collects, and what it forgets in a restart.
+//! The model of Karpenter on Azure: how it launches, registers, terminates and collects garbage,
+//! and what it loses in a restart.
 
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Chain, cloud::RESERVATION, kubelet::is_protected};
 use crate::{
     gate::verdict::Change,
-    model::{
-        cluster::Volumes,
-        finding::Kind,
-        keys,
-        time::{mins, secs},
+    model::{cluster::Volumes, keys, kind::Kind},
+    simulation::{
+        env::{Env, Fault, Time},
+        world::{Chain, cloud::RESERVATION, kubelet::is_protected},
     },
-    simulation::env::{Env, Fault, Time},
 };
 
-const REGISTRATION_TIMEOUT: Duration = mins(15);
+const REGISTRATION_TIMEOUT: Duration = Duration::from_mins(15);
 
 #[derive(Debug)]
 pub struct Karpenter {
-    /// It does nothing before then: it hangs, or has been removed.
+    /// Karpenter does nothing before this time, because it hangs or has been removed.
     pub down_until: Time,
     /// The provision mode is `bootstrappingclient`.
     pub bootstraps: bool,
@@ -33,37 +31,38 @@ pub struct Karpenter {
 }
 
 impl Chain {
-    /// The update that takes Karpenter's finalizer off a claim or the Node.
+    /// The update that takes Karpenter's finalizer off a NodeClaim or the Node.
     pub(super) fn release_of(&self, name: &str) -> Option<Change> {
         self.object(name)?.finalizers.iter().find(|finalizer| *finalizer == keys::FINALIZER)?;
         let mut change = match self.claim(name) {
-            Some(claim) => Change::Claim(Box::new([(*claim.shown).clone(), (*claim.shown).clone()])),
+            Some(claim) => Change::NodeClaim(Box::new([(*claim.shown).clone(), (*claim.shown).clone()])),
             None => self.node.as_ref().map(|node| Change::Node(Box::new([0, 1].map(|_| (*node.shown).clone()))))?,
         };
         let new = match &mut change {
-            Change::Claim(claims) => &mut claims[1].meta,
+            Change::NodeClaim(claims) => &mut claims[1].meta,
             Change::Node(nodes) => &mut nodes[1].meta,
         };
         new.finalizers.retain(|finalizer| finalizer != keys::FINALIZER);
         Some(change)
     }
 
-    /// All that Karpenter holds only in memory.
+    /// Drops the state that Karpenter keeps only in memory, as a restart does.
     pub fn forget(&mut self) {
         self.claims.iter_mut().for_each(|claim| (claim.polled, claim.launch_ends) = (false, None));
     }
 
-    /// The kind of resource by which Karpenter knows the instance.
+    /// The kind of resource that Karpenter creates and deletes for this node.
     fn instance(&self) -> Kind {
         if self.names.machine.is_some() { Kind::Machine } else { Kind::Vm }
     }
 
-    /// Deletes the instance, but never twice. Returns whether Azure said that there is none, truly or not.
+    /// Deletes the Machine or VM, unless a delete has already begun.
+    /// Returns whether Azure answered 404, even a false one.
     fn terminate_instance(&mut self, env: &mut Env) -> bool {
         let kind = self.instance();
         let deletion = match kind {
             Kind::Machine => self.machine.as_ref().map(|machine| machine.gone_at),
-            _ if self.vm_is_young(env) && env.strikes(Fault::False404, 90) => None,
+            _ if self.may_get_false_404(env) && env.occurs(Fault::False404, 90) => None,
             _ => self.vm.as_ref().map(|vm| vm.gone_at),
         };
         if deletion == Some(None) {
@@ -101,31 +100,31 @@ impl Karpenter {
         }
     }
 
-    /// What is there already is adopted as it is.
+    /// Karpenter reuses resources that already exist, as they are.
     fn launch(&self, chain: &mut Chain, at: usize, env: &mut Env) {
         if chain.vm_is("Deleting") || chain.machine_is("Deleting") {
             return;
         }
         chain.claims[at].edit(env).has_conditions = true;
         if chain.vm.is_none() {
-            chain.needs_extension = self.bootstraps && !chain.course.is_after_change_of_mode;
+            chain.needs_extension = self.bootstraps && !chain.plan.is_after_change_of_mode;
         }
         if chain.names.machine.is_some() {
             chain.put_machine(env);
-        } else if chain.course.refused && chain.vm.is_none() {
+        } else if chain.plan.refused && chain.vm.is_none() {
             chain.put_nic(env);
             chain.reserved_until = env.now + RESERVATION;
             return chain.delete(env, &chain.names.claim.clone());
         } else {
             chain.put_vm(env);
         }
-        chain.claims[at].launch_ends = Some(env.now + chain.course.launch);
+        chain.claims[at].launch_ends = Some(env.now + chain.plan.launch);
     }
 
     fn await_launch(&self, chain: &mut Chain, at: usize, env: &mut Env) {
-        let is_standalone_at_work =
+        let is_standalone_creating =
             chain.names.pool.is_none() && (chain.vm_is("Creating") || chain.machine_is("Creating"));
-        if chain.claims[at].launch_ends <= Some(env.now) && !is_standalone_at_work {
+        if chain.claims[at].launch_ends <= Some(env.now) && !is_standalone_creating {
             self.end_launch(chain, at, env);
         }
     }
@@ -133,7 +132,7 @@ impl Karpenter {
     pub(super) fn end_launch(&self, chain: &mut Chain, at: usize, env: &mut Env) {
         env.note(format_args!("{} is launched", chain.names.claim));
         let claimed = &mut chain.claims[at];
-        (claimed.launch_ends, claimed.tied, claimed.polled) = (None, env.now, true);
+        (claimed.launch_ends, claimed.provider_id_since, claimed.polled) = (None, env.now, true);
         let claim = claimed.edit(env);
         (claim.provider_id, claim.launched) = (chain.names.provider_id(), self.stamp(env));
         claim.machine.clone_from(&chain.names.machine);
@@ -173,7 +172,7 @@ impl Karpenter {
         }
     }
 
-    /// A claim that never registered skips the drain, even if a Node has joined since.
+    /// A NodeClaim that never registered skips the drain, even if a Node has joined since.
     fn terminate_claim(&self, chain: &mut Chain, at: usize, env: &mut Env) -> Option<Change> {
         let claim = chain.claims[at].shown.clone();
         if claim.registered.is_some() && chain.node.is_some() {
@@ -192,7 +191,7 @@ impl Karpenter {
         chain.release_of(&claim.meta.name)
     }
 
-    /// With no claim for the Node, or two, it drops the finalizer and leaves the VM.
+    /// If the Node has no NodeClaim or has two, Karpenter removes the finalizer and leaves the VM.
     fn terminate_node(&self, chain: &mut Chain, env: &mut Env) -> Option<Change> {
         chain.node.as_ref()?.shown.meta.finalizers.iter().find(|finalizer| *finalizer == keys::FINALIZER)?;
         let launched = chain.claims.iter().filter(|claim| claim.shown.provider_id.is_some());
@@ -205,19 +204,20 @@ impl Karpenter {
         if !is_done || !self.knows_not_found || env.now < host.next_release {
             return None;
         }
-        host.next_release = env.now + secs(10);
+        host.next_release = env.now + Duration::from_secs(10);
         chain.release_of(&chain.names.node)
     }
 
-    /// Returns whether the Node was empty already, so that a restart can fall between the drain and the delete.
+    /// Returns whether the Node was already empty before this call,
+    /// so that a restart can happen between the drain and the delete.
     fn drain(&self, chain: &mut Chain, env: &mut Env) -> Option<bool> {
         let host = chain.node.as_mut()?;
-        let was_closed = host.shown.fenced && !host.has_pods_for_karpenter_to_evict();
-        host.fence(env);
+        let was_cordoned_and_empty = host.shown.cordoned_or_tainted && !host.has_pods_for_karpenter_to_evict();
+        host.cordon(env);
         host.pods.retain(|(pod, _)| !pod.is_work || pod.is_left_by_karpenter || is_protected(pod));
         let is_drained = !host.pods.iter().any(|(pod, _)| is_protected(pod));
         let volumes = match (is_drained, host.volume) {
-            (false, _) => Volumes::Unsaid,
+            (false, _) => Volumes::NoCondition,
             (true, Some(_)) => Volumes::Awaited,
             (true, None) => Volumes::Detached,
         };
@@ -225,15 +225,18 @@ impl Karpenter {
             let claim = claimed.edit(env);
             (claim.drained, claim.volumes) = (self.stamp(env).filter(|_| is_drained), volumes);
         }
-        Some(was_closed && volumes == Volumes::Detached)
+        Some(was_cordoned_and_empty && volumes == Volumes::Detached)
     }
 
-    /// Its collectors miss standalone resources, the NICs of Machines, and all disks.
+    /// Karpenter's garbage collectors miss resources without a NodePool, the NICs of Machines, and all disks.
     fn collect(&self, chain: &mut Chain, env: &mut Env) {
         let every = |period: u64| env.now.as_secs() % period < super::TICK.as_secs();
         let (instances, nics) = (every(120), every(300));
         let is_unclaimed = chain.claims.is_empty() && chain.names.pool.is_some();
-        if instances && is_unclaimed && chain.vm.as_ref().is_some_and(|vm| vm.ours && env.age(vm.since) > mins(5)) {
+        if instances
+            && is_unclaimed
+            && chain.vm.as_ref().is_some_and(|vm| vm.ours && env.age(vm.since) > Duration::from_mins(5))
+        {
             chain.terminate_instance(env);
         }
         if nics && is_unclaimed && chain.instance() == Kind::Vm && chain.nic.as_ref().is_some_and(|nic| nic.ours) {

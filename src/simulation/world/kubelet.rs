@@ -1,26 +1,32 @@
-//! Kubelets and the scheduler: Nodes join, beat, fall silent and take on work.
+//! The model of kubelets and the scheduler: Nodes join, send heartbeats, stop sending them, and get pods.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use super::{
-    Chain,
-    chain::{Host, Volume, new_meta},
-};
 use crate::{
     model::{
         cluster::Node,
-        finding::Kind,
-        time::secs,
-        workload::{Budget, Pod},
+        kind::Kind,
+        workload::{Pdb, Pod},
     },
-    simulation::env::{Env, Fault, Feature},
+    simulation::{
+        env::{Env, Fault, Feature},
+        world::{
+            Chain,
+            chain::{ModelNode, Volume, new_meta},
+        },
+    },
 };
 
-/// Its one budget allows no eviction.
+/// A namespace whose PodDisruptionBudget allows no eviction.
 const GUARDED: &str = "guarded";
 
-pub fn budget() -> Budget {
-    Budget { namespace: GUARDED.to_owned(), name: "all".to_owned(), selector: Some(vec![]), disruptions_allowed: 0 }
+pub fn pdb() -> Pdb {
+    Pdb {
+        namespace: GUARDED.to_owned(),
+        name: "all".to_owned(),
+        selector: Some(Default::default()),
+        disruptions_allowed: 0,
+    }
 }
 
 pub fn is_protected(pod: &Pod) -> bool {
@@ -33,7 +39,7 @@ fn pod(env: &mut Env, is_work: bool, percent_protected: u32) -> Pod {
     Pod { namespace, name: env.unique(), is_work, do_not_disrupt, ..Pod::default() }
 }
 
-impl Host {
+impl ModelNode {
     pub fn has_work(&self) -> bool {
         self.pods.iter().any(|(pod, _)| pod.is_work)
     }
@@ -44,7 +50,7 @@ impl Host {
 
     /// Returns whether the Node takes pods.
     pub fn schedule(&mut self, env: &mut Env) -> bool {
-        if self.shown.fenced || self.silent_since.is_some() {
+        if self.shown.cordoned_or_tainted || self.heartbeat_stopped.is_some() {
             return false;
         }
         self.pods.extend([(pod(env, true, 12), env.now), (pod(env, false, 8), env.now)]);
@@ -56,15 +62,15 @@ impl Host {
             self.pods.push((Pod { do_not_disrupt: false, ..finished }, env.now));
         }
         if env.chance(40) {
-            self.volume.get_or_insert(Volume { since: env.now, sticks: env.chance(50) });
+            self.volume.get_or_insert(Volume { since: env.now, stays_attached: env.chance(50) });
         }
-        env.note(format_args!("pods land on {}", self.shown.meta.name));
+        env.note(format_args!("pods are scheduled on {}", self.shown.meta.name));
         true
     }
 
-    pub fn fence(&mut self, env: &mut Env) {
-        if !self.shown.fenced {
-            self.edit(env).fenced = true;
+    pub fn cordon(&mut self, env: &mut Env) {
+        if !self.shown.cordoned_or_tainted {
+            self.edit(env).cordoned_or_tainted = true;
         }
     }
 }
@@ -92,44 +98,44 @@ impl Chain {
             owner: None,
             is_hosted: false,
             ready: true,
-            fenced: false,
+            cordoned_or_tainted: false,
             volumes: vec![],
         };
-        let host = self.node.get_or_insert_with(|| Host {
+        let host = self.node.get_or_insert_with(|| ModelNode {
             shown: Arc::new(node),
             since: env.now,
-            rejoined: env.now,
+            in_service_since: env.now,
             pods: vec![],
             volume: None,
-            silent_since: None,
+            heartbeat_stopped: None,
             skew: env.skew(Fault::NodeClock),
             in_demand: env.chance(70),
             next_release: env.now,
         });
-        (host.silent_since, host.rejoined) = (None, env.now);
+        (host.heartbeat_stopped, host.in_service_since) = (None, env.now);
         host.edit(env).ready = true;
     }
 
-    pub(super) fn silence(&mut self, env: &Env) {
+    pub(super) fn stop_heartbeat(&mut self, env: &Env) {
         if let Some(host) = &mut self.node {
-            host.silent_since = Some(host.last_beat(env.now));
+            host.heartbeat_stopped = Some(host.last_heartbeat(env.now));
         }
     }
 
     pub(super) fn step_kubelet(&mut self, env: &mut Env) {
-        let is_time = !self.has_joined && self.vm.as_ref().is_some_and(|vm| env.age(vm.since) >= self.course.joins);
+        let is_time = !self.has_joined && self.vm.as_ref().is_some_and(|vm| env.age(vm.since) >= self.plan.joins);
         if is_time && self.can_join() {
             self.join(env);
         }
         let Some(host) = &mut self.node else { return };
-        if env.strikes(Fault::NodeClockHoursAhead, 1) {
+        if env.occurs(Fault::NodeClockHoursAhead, 1) {
             host.skew = jiff::SignedDuration::from_hours(9);
         }
-        if host.shown.ready && host.silent_since.is_some_and(|since| env.age(since) >= secs(45)) {
+        if host.shown.ready && host.heartbeat_stopped.is_some_and(|since| env.age(since) >= Duration::from_secs(45)) {
             host.edit(env).ready = false;
         }
         if !host.has_work() {
-            host.volume.take_if(|volume| !volume.sticks);
+            host.volume.take_if(|volume| !volume.stays_attached);
             if host.in_demand {
                 host.schedule(env);
             }

@@ -1,49 +1,56 @@
-//! What people, Azure and bad luck do to a node.
+//! Mishaps: the changes that people, Azure and other controllers make to a node at random times.
 
-use super::{
-    Chain, Course, World,
-    chain::{Claimed, Resource, new_meta},
-};
 use crate::{
     gate::verdict::Change,
-    model::{azure::Tags, cluster::Claim, cluster::Meta, finding::Kind, words},
-    simulation::env::{Env, Mark},
+    model::{
+        azure::Tags,
+        cluster::{Meta, NodeClaim},
+        kind::Kind,
+    },
+    simulation::{
+        env::{Env, Mark},
+        world::{
+            Chain, CreatePlan, World,
+            chain::{ModelNodeClaim, Resource, new_meta},
+        },
+    },
+    util::macros::words,
 };
 
 words! {
     Mishap {
-        DeleteClaim = "someone deletes the claim",
+        DeleteClaim = "someone deletes the NodeClaim",
         DeleteNode = "someone deletes the Node",
-        StripClaim = "someone strips the claim's finalizer",
-        StripNode = "someone strips the Node's finalizer",
-        Override = "someone forces the claim or the Node away with the override",
+        StripClaim = "someone removes the NodeClaim's finalizer",
+        StripNode = "someone removes the Node's finalizer",
+        Override = "someone sets the override on the NodeClaim or the Node, and usually deletes it",
         ClearProviderId = "someone clears the providerID",
-        LoseStatus = "the claim is restored from a backup, without its status",
-        Twin = "a second claim is restored for the VM",
+        LoseStatus = "the NodeClaim is restored from a backup, without its status",
+        SecondClaim = "a second NodeClaim is restored for the VM",
         ForeignFinalizer = "another controller adds its finalizer",
-        Cordon = "someone cordons the Node, and mostly empties it",
-        Reopen = "someone reopens the Node, and may close it again",
-        Keep = "someone marks a part of it to be kept",
+        Cordon = "someone cordons the Node, and usually removes its pods",
+        Uncordon = "someone uncordons the Node, and may cordon it again",
+        Keep = "someone sets keep on one of the node's objects or resources",
         Evict = "the VM vanishes",
         Stop = "the VM is deallocated",
         LoseMachine = "the Machine vanishes and leaves its VM",
         Join = "the kubelet registers",
         Schedule = "the scheduler places pods",
         Launch = "a launch that hung returns",
-        Reclaim = "a new claim takes the name",
+        ReuseName = "a new NodeClaim takes the name",
         Recreate = "new resources take the names",
     }
 }
 
 impl Mishap {
-    /// Those that make an action wrong which was right a moment ago.
-    pub const REVERSALS: &[Self] =
-        &[Self::Join, Self::Schedule, Self::Reopen, Self::Launch, Self::Reclaim, Self::Recreate, Self::Keep];
+    /// The mishaps that can make an action wrong just after the reaper has confirmed it.
+    pub const RACES: &[Self] =
+        &[Self::Join, Self::Schedule, Self::Uncordon, Self::Launch, Self::ReuseName, Self::Recreate, Self::Keep];
 }
 
 impl World {
-    /// Returns whether the chain was in a state for it.
-    pub fn befall(&mut self, index: usize, mishap: Mishap) -> bool {
+    /// Returns whether the mishap was possible in the chain's current state.
+    pub fn apply_mishap(&mut self, index: usize, mishap: Mishap) -> bool {
         let happened = self.attempt(index, mishap).is_some();
         if happened {
             self.env.count(Mark::Mishap(mishap));
@@ -78,22 +85,22 @@ impl World {
             Mishap::ClearProviderId => {
                 let old =
                     (*claim.filter(|claim| claim.provider_id.is_some() && claim.meta.overridden.is_none())?).clone();
-                updates.push(Change::Claim(Box::new([old.clone(), Claim { provider_id: None, ..old }])));
+                updates.push(Change::NodeClaim(Box::new([old.clone(), NodeClaim { provider_id: None, ..old }])));
             }
             Mishap::LoseStatus => {
                 let old = claim.filter(|claim| claim.registered.is_some() && claim.meta.deleting_since.is_none())?;
                 chain.claims.pop_if(|only| only.shown.meta.name == chain.names.claim && only.shown == old)?;
-                chain.add_claim(env, Course { refused: false, ..chain.course });
+                chain.add_claim(env, CreatePlan { refused: false, ..chain.plan });
                 let restored = chain.claims[0].edit(env);
                 (restored.machine, restored.machine_annotation) = (old.machine.clone(), old.machine_annotation.clone());
                 restored.meta.keep.clone_from(&old.meta.keep);
             }
-            Mishap::Twin => {
+            Mishap::SecondClaim => {
                 let first = claim.filter(|claim| claim.registered.is_some() && claim.meta.deleting_since.is_none())?;
                 let name = Some(format!("twin-{}", chain.names.token)).filter(|name| chain.claim(name).is_none())?;
-                let meta = new_meta(env, Kind::Claim, &name, first.meta.pool.clone());
+                let meta = new_meta(env, Kind::NodeClaim, &name, first.meta.pool.clone());
                 let meta = Meta { finalizers: first.meta.finalizers.clone(), ..meta };
-                chain.claims.push(Claimed::new(Claim { meta, ..(*first).clone() }, env));
+                chain.claims.push(ModelNodeClaim::new(NodeClaim { meta, ..(*first).clone() }, env));
             }
             Mishap::ForeignFinalizer => {
                 let name = chain.objects().find(|object| object.deleting_since.is_none())?.name.clone();
@@ -101,17 +108,17 @@ impl World {
             }
             Mishap::Cordon => {
                 let host = chain.node.as_mut()?;
-                host.fence(env);
+                host.cordon(env);
                 if env.chance(70) {
                     host.pods.retain(|(pod, _)| !pod.is_work);
                 }
             }
-            Mishap::Reopen => {
-                let host = chain.node.as_mut().filter(|host| host.shown.fenced)?;
-                (host.edit(env).fenced, host.rejoined) = (false, env.now);
+            Mishap::Uncordon => {
+                let host = chain.node.as_mut().filter(|host| host.shown.cordoned_or_tainted)?;
+                (host.edit(env).cordoned_or_tainted, host.in_service_since) = (false, env.now);
                 host.schedule(env);
                 if env.chance(30) {
-                    host.fence(env);
+                    host.cordon(env);
                 }
             }
             Mishap::Keep => keep(chain, env)?,
@@ -121,7 +128,7 @@ impl World {
             }
             Mishap::Stop => {
                 chain.vm.as_mut().filter(|_| chain.has_joined)?.shown.power = Some("deallocated".to_owned());
-                chain.silence(env);
+                chain.stop_heartbeat(env);
             }
             Mishap::LoseMachine => drop(chain.machine.take_if(|_| chain.vm.is_some())?),
             Mishap::Join => (node.is_none() && chain.can_join()).then(|| chain.join(env))?,
@@ -130,10 +137,10 @@ impl World {
                 chain.claims.first()?.launch_ends?;
                 karpenter.end_launch(chain, 0, env);
             }
-            Mishap::Reclaim | Mishap::Recreate if claim.is_some() || is_foreign(chain) => return None,
-            Mishap::Reclaim => {
-                let course = Course::draw(env);
-                chain.add_claim(env, course);
+            Mishap::ReuseName | Mishap::Recreate if claim.is_some() || is_foreign(chain) => return None,
+            Mishap::ReuseName => {
+                let plan = CreatePlan::draw(env);
+                chain.add_claim(env, plan);
             }
             Mishap::Recreate => recreate(chain, env)?,
         }
@@ -156,7 +163,7 @@ fn keep(chain: &mut Chain, env: &mut Env) -> Option<()> {
     }
     let reason = Some("evidence".to_owned());
     match env.pick(Kind::ALL) {
-        Kind::Claim => chain.claims.first_mut()?.edit(env).meta.keep = reason,
+        Kind::NodeClaim => chain.claims.first_mut()?.edit(env).meta.keep = reason,
         Kind::Node => chain.node.as_mut()?.edit(env).meta.keep = reason,
         Kind::Machine => chain.machine.as_mut()?.shown.tags.keep = reason,
         Kind::Vm => chain.vm.as_mut()?.shown.tags.keep = reason,
@@ -167,7 +174,8 @@ fn keep(chain: &mut Chain, env: &mut Env) -> Option<()> {
     Some(())
 }
 
-/// Deletes what a claim has left, and makes the like under the same names: for us again, or for someone else.
+/// Replaces the resources that a NodeClaim left behind with new ones of the same names.
+/// They are ours or someone else's.
 fn recreate(chain: &mut Chain, env: &mut Env) -> Option<()> {
     if chain.machine.is_some() || chain.node.is_some() {
         return None;
@@ -181,14 +189,14 @@ fn recreate(chain: &mut Chain, env: &mut Env) -> Option<()> {
         }
     }
     if env.chance(50) {
-        chain.disown(&Tags::default());
+        chain.make_foreign(&Tags::default());
     }
     Some(())
 }
 
 impl Chain {
     /// Makes all its resources someone else's, with these tags.
-    pub(super) fn disown(&mut self, tags: &Tags) {
+    pub(super) fn make_foreign(&mut self, tags: &Tags) {
         fn one<T>(resource: &mut Option<Resource<T>>, retag: impl Fn(&mut T)) {
             if let Some(resource) = resource {
                 resource.ours = false;

@@ -1,4 +1,4 @@
-//! The model of a cluster, its Azure resource group and its Karpenter. It calls none of the product's predicates.
+//! The model of a cluster, its node resource group and its Karpenter. It calls none of the product's own checks.
 
 pub mod chain;
 pub mod cloud;
@@ -14,27 +14,26 @@ use jiff::SignedDuration;
 
 pub use self::{
     chain::{Chain, Names},
-    cloud::Course,
+    cloud::CreatePlan,
     karpenter::Karpenter,
     mishap::Mishap,
     setup::Installation,
 };
-use super::env::{Env, Fault, NEVER, Time};
 use crate::{
-    cluster::{Record, lease::LeaseRecord},
+    cluster::{ConfigMap, lease::LeaseRecord},
     gate::verdict::Change,
+    ledger,
     model::{
         azure::{Disk, Machine, Nic, Vm},
-        cluster::{Claim, Node},
+        cluster::{Node, NodeClaim},
         id::{MachinePool, Name, Scope},
         keys,
-        time::secs,
     },
-    reaper::ledger,
+    simulation::env::{Env, Fault, NEVER, Time},
 };
 
-/// Karpenter polls at about this pace, so nothing in the model moves faster by itself.
-pub const TICK: Duration = secs(5);
+/// The model's time step. Karpenter polls about this often, so nothing in the model needs a shorter one.
+pub const TICK: Duration = Duration::from_secs(5);
 pub const CLUSTER: &str = "prod";
 /// The NodePool that has the annotation `keep`.
 pub const KEPT_POOL: &str = "lab";
@@ -58,31 +57,32 @@ pub fn machine_pool() -> MachinePool {
 /// The reaper's own objects in one cluster.
 #[derive(Default)]
 pub struct Namespace {
-    pub records: BTreeMap<String, Record>,
+    pub records: BTreeMap<String, ConfigMap>,
     pub lease: LeaseRecord,
 }
 
-/// A copy that stands in for the truth for a while.
+/// An old copy that an API serves instead of the true state, until `until`.
 pub struct Stale<T> {
     pub copy: T,
     pub until: Time,
 }
 
 pub type Lists = (Vec<Vm>, Vec<Nic>, Vec<Disk>, Vec<Machine>);
-pub type Objects = (Vec<Arc<Claim>>, Vec<Arc<Node>>);
+pub type Objects = (Vec<Arc<NodeClaim>>, Vec<Arc<Node>>);
 
 pub struct World {
     pub env: Env,
     pub chains: Vec<Chain>,
-    /// The first so many chains are healthy and stay so: the reaper discovers its settings from them.
-    pub spared: usize,
-    /// In some histories nearly every call meets a change, so that one last look sees several. In per cent.
-    pub jinx: u32,
+    /// This many chains at the start of `chains` stay healthy, because the reaper discovers its settings from them.
+    pub always_healthy: usize,
+    /// The chance in per cent that a chain changes just as a call about it is sent.
+    /// It is high in some histories, so that one confirmation sees several changes.
+    pub race_percent: u32,
     pub karpenter: Karpenter,
-    /// On their way to the gate.
+    /// The updates that the gate has not reviewed yet.
     pub updates: Vec<Change>,
     pub namespace: Namespace,
-    /// In the cluster that a wrong kubeconfig leads to.
+    /// The reaper's objects in the other cluster, which a wrong kubeconfig points to.
     pub other_namespace: Namespace,
     pub stale_lists: Option<Stale<Lists>>,
     pub stale_watch: Option<Stale<Objects>>,
@@ -96,8 +96,8 @@ impl World {
         Self {
             env,
             chains: vec![],
-            spared: 0,
-            jinx: 0,
+            always_healthy: 0,
+            race_percent: 0,
             karpenter: Karpenter {
                 down_until: Time::ZERO,
                 bootstraps: false,
@@ -152,30 +152,30 @@ impl World {
         }
         self.stale_lists.take_if(|stale| stale.until <= env.now);
         if self.stale_watch.take_if(|stale| stale.until <= env.now).is_some() {
-            env.watchers.iter().for_each(|cues| cues.change());
+            env.watchers.iter().for_each(|triggers| triggers.change());
         }
     }
 
-    /// One tick's worth of trouble.
-    pub fn rage(&mut self) {
+    /// Applies the random mishaps and faults of one tick.
+    pub fn inject_faults(&mut self) {
         if self.env.chance(25) {
-            self.befall_any(Mishap::ALL, None);
+            self.apply_any_mishap(Mishap::ALL, None);
         }
         let now = self.env.now;
         if now >= self.karpenter.down_until {
-            if self.env.strikes(Fault::KarpenterRestart, 5) {
+            if self.env.occurs(Fault::KarpenterRestart, 5) {
                 self.chains.iter_mut().for_each(Chain::forget);
                 self.karpenter.skew = self.env.skew(Fault::KarpenterClock);
-            } else if self.env.strikes(Fault::KarpenterHang, 4) {
+            } else if self.env.occurs(Fault::KarpenterHang, 4) {
                 self.karpenter.down_until = now + self.env.seconds(30..=400);
-            } else if self.env.strikes(Fault::KarpenterRemoval, 3) {
+            } else if self.env.occurs(Fault::KarpenterRemoval, 3) {
                 self.karpenter.down_until = NEVER;
             }
         }
-        if self.stale_lists.is_none() && self.env.strikes(Fault::StaleList, 4) {
+        if self.stale_lists.is_none() && self.env.occurs(Fault::StaleList, 4) {
             self.stale_lists = Some(Stale { copy: self.lists(), until: now + self.env.seconds(30..=240) });
         }
-        if self.stale_watch.is_none() && !self.env.watchers.is_empty() && self.env.strikes(Fault::StaleWatch, 4) {
+        if self.stale_watch.is_none() && !self.env.watchers.is_empty() && self.env.occurs(Fault::StaleWatch, 4) {
             self.stale_watch = Some(Stale { copy: self.objects(), until: now + self.env.seconds(10..=90) });
         }
         if self.env.chance(10) {
@@ -183,26 +183,26 @@ impl World {
         }
     }
 
-    /// Tries a few of `mishaps` until one fits, on this chain or on any.
-    pub fn befall_any(&mut self, mishaps: &[Mishap], chain: Option<usize>) -> bool {
+    /// Tries up to three of `mishaps` until one applies, on `chain` or else on a random chain.
+    pub fn apply_any_mishap(&mut self, mishaps: &[Mishap], chain: Option<usize>) -> bool {
         (0..3).any(|_| {
-            let index = chain.unwrap_or_else(|| self.env.dice.usize(self.spared..self.chains.len()));
+            let index = chain.unwrap_or_else(|| self.env.rng.usize(self.always_healthy..self.chains.len()));
             let mishap = self.env.pick(mishaps);
-            index >= self.spared && self.befall(index, mishap)
+            index >= self.always_healthy && self.apply_mishap(index, mishap)
         })
     }
 
     fn tamper_with_ledger(&mut self) {
         let Self { env, namespace, .. } = self;
         let Some(record) = namespace.records.get_mut(ledger::NAME) else { return };
-        if env.strikes(Fault::LostLedger, 8) {
+        if env.occurs(Fault::LostLedger, 8) {
             namespace.records.remove(ledger::NAME);
             (self.ledgers_lost, self.paused_since) = (self.ledgers_lost + 1, None);
-        } else if env.strikes(Fault::DamagedLedger, 5) {
+        } else if env.occurs(Fault::DamagedLedger, 5) {
             record.data.values_mut().for_each(|text| text.truncate(text.len() / 2));
             record.version = env.unique();
             self.ledgers_lost += 1;
-        } else if self.paused_since.is_none() && env.strikes(Fault::Pause, 3) {
+        } else if self.paused_since.is_none() && env.occurs(Fault::Pause, 3) {
             self.paused_since = Some(env.now);
             self.annotate_ledger(keys::PAUSED, Some("maintenance"));
         }
@@ -217,8 +217,8 @@ impl World {
         };
     }
 
-    /// The faults stop. What they have broken stays broken, and a Karpenter that was removed stays away.
-    pub fn calm(&mut self) {
+    /// Stops the faults. What they have broken stays broken, and a Karpenter that was removed does not come back.
+    pub fn stop_faults(&mut self) {
         self.env.note(format_args!("the faults stop"));
         self.env.faults.clear();
         self.stale_lists = None;

@@ -1,10 +1,12 @@
-//! A person who types the commands that a report prints, to find out whether they are the way out.
+//! A simulated operator, who runs the commands that a report prints. This shows whether they fix the problem.
 
-use super::{World, kubelet::is_protected};
-use crate::model::{command::Command, finding::Kind, keys};
+use crate::{
+    model::{command::Command, keys, kind::Kind},
+    simulation::world::{World, kubelet::is_protected},
+};
 
 impl World {
-    pub fn type_command(&mut self, index: usize, command: &Command) {
+    pub fn run_command(&mut self, index: usize, command: &Command) {
         self.env.note(format_args!("$ {command}"));
         let text = command.to_string();
         let words: Vec<_> = text.split(' ').collect();
@@ -22,21 +24,25 @@ impl World {
             return;
         }
         let is_about_a_workload = matches!(words[..], ["kubectl", "describe", ..]);
-        assert!(is_about_a_workload || self.index_of(&text) == Some(index), "this names something else: {command}");
+        assert!(
+            is_about_a_workload || self.index_of(&text) == Some(index),
+            "the command is about another node: {command}"
+        );
         let (chain, env) = (&mut self.chains[index], &mut self.env);
         match words[..] {
             ["kubectl", "delete", _, name, ..] => chain.delete(env, name),
-            // The workload's owner is asked, and moves it, but sometimes not while a drain is under way.
+            // The operator asks the workload's owner to move it.
+            // While a drain is under way, the owner does so only half of the time.
             ["kubectl", "describe", ..] => {
                 if let Some(host) = chain.node.as_mut().filter(|host| !host.shown.meta.is_deleting() || env.chance(50))
                 {
                     host.pods.retain(|(pod, _)| !pod.is_work || !is_protected(pod));
                 }
             }
-            ["kubectl", "cordon", _] => chain.node.iter_mut().for_each(|host| host.fence(env)),
+            ["kubectl", "cordon", _] => chain.node.iter_mut().for_each(|host| host.cordon(env)),
             ["kubectl", "patch", _, name, "--subresource=status", ..] => {
                 if let Some(claim) = chain.claims.iter_mut().find(|claim| claim.shown.meta.name == name) {
-                    claim.tied = env.now;
+                    claim.provider_id_since = env.now;
                     claim.edit(env).provider_id = chain.names.provider_id();
                 }
             }
@@ -53,10 +59,10 @@ impl World {
             ["kubectl", "annotate", _, name, _] => chain.update(env, name, |meta| meta.overridden = None),
             ["kubectl", "drain", ..] => {
                 let Some(host) = &mut chain.node else { return };
-                let past_budgets = words.contains(&"--disable-eviction");
-                host.fence(env);
+                let ignores_pdbs = words.contains(&"--disable-eviction");
+                host.cordon(env);
                 host.pods
-                    .retain(|(pod, _)| !pod.is_work || (!past_budgets && !pod.do_not_disrupt && is_protected(pod)));
+                    .retain(|(pod, _)| !pod.is_work || (!ignores_pdbs && !pod.do_not_disrupt && is_protected(pod)));
             }
             ["az", "vm", "delete", ..] => drop(chain.delete_resource(env, Kind::Vm)),
             ["az", "aks", "nodepool", "delete-machines", ..] => drop(chain.delete_resource(env, Kind::Machine)),

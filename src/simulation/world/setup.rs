@@ -1,56 +1,64 @@
-//! Draws a small world, and the settings that the product runs with in it.
+//! Chooses a small random cluster, and the settings that the product runs with in it.
 
 use std::time::Duration;
 
-use super::{CLUSTER, Chain, Course, KEPT_POOL, Mishap, Names, World, machine_pool, name, scope};
 use crate::{
+    config::{
+        policy::{MaxDeletions, Policy},
+        settings::Flags,
+    },
     model::{
         Mode,
         azure::{ProvisionMode, Tags},
-        finding::Rule,
-        time::{mins, secs},
+        rule::Rule,
     },
-    reaper::{
-        policy::{MaxDeletions, Policy},
-        settings::Given,
+    simulation::{
+        env::{Env, Fault, Feature, NEVER},
+        world::{CLUSTER, Chain, CreatePlan, KEPT_POOL, Names, World, machine_pool, mishap::Mishap, name, scope},
     },
-    simulation::env::{Env, Fault, Feature, NEVER},
 };
 
 #[derive(Clone, Debug)]
 pub struct Installation {
-    pub given: Given,
+    pub flags: Flags,
     pub policy: Policy,
-    /// `reap --watch`, and not the CronJob.
-    pub resident: bool,
+    /// Whether the reaper runs as `reap --watch` instead of as a CronJob.
+    pub uses_watch: bool,
 }
 
 impl Installation {
-    /// No flag but `--mode`, which enforces every rule.
-    pub fn default_for(resident: bool) -> Self {
+    /// The default settings, except that `--mode` enforces every rule.
+    pub fn default_for(uses_watch: bool) -> Self {
         let policy = Policy { modes: Rule::acting().map(|rule| (rule, Mode::Enforce)).collect(), ..Policy::default() };
-        Self { given: Given::default(), policy, resident }
+        Self { flags: Flags::default(), policy, uses_watch }
     }
 
-    /// Most have graces far below the defaults. No promise rests on a grace, and haste leaves the checks on their own.
+    /// Most histories get grace periods far below the defaults.
+    /// No promise depends on a grace period, and a long one could hide a missing check.
     fn draw(env: &mut Env) -> Self {
         let mut new = Self::default_for(env.chance(20));
         if env.chance(95) {
             let policy = &mut new.policy;
-            policy.graces = Rule::acting().map(|rule| (rule, secs(env.pick(&[0, 10, 30, 30, 100])))).collect();
-            (policy.create_timeout, policy.launch_timeout, policy.backoff) = (mins(4), mins(2), secs(20));
-            policy.offer_force_after = mins(3);
-            policy.inventory_every = secs(env.pick(&[60, 60, 60, 120]));
+            policy.graces =
+                Rule::acting().map(|rule| (rule, Duration::from_secs(env.pick(&[0, 10, 30, 30, 100])))).collect();
+            (policy.create_timeout, policy.launch_timeout, policy.backoff) =
+                (Duration::from_mins(4), Duration::from_mins(2), Duration::from_secs(20));
+            policy.offer_force_after = Duration::from_mins(3);
+            policy.inventory_every = Duration::from_secs(env.pick(&[60, 60, 60, 120]));
             policy.max_deletions = Some(MaxDeletions::Count(env.pick(&[1, 2, 5])));
+        }
+        // `stalled-create` must then end these creates, although an earlier rule matches them.
+        if env.chance(10) {
+            new.policy.modes.extend([Rule::FailedCreate, Rule::AbandonedCreate].map(|rule| (rule, Mode::Observe)));
         }
         new
     }
 
-    /// With every setting as a flag.
-    pub fn spelt_out(mut self, world: &World) -> Self {
+    /// Gives every setting as a flag, so that nothing is discovered.
+    pub fn with_all_flags(mut self, world: &World) -> Self {
         let has_machines = world.chains.iter().any(|chain| chain.names.machine.is_some());
         let mode = if world.karpenter.bootstraps { ProvisionMode::Bootstrapping } else { ProvisionMode::Scriptless };
-        self.given = Given {
+        self.flags = Flags {
             subscription: Some(scope().subscription),
             group: Some(scope().group),
             cluster: Some(name(CLUSTER)),
@@ -63,38 +71,39 @@ impl Installation {
 }
 
 impl World {
-    /// Where the tokio clock starts. What is healthy at the start was made long before.
-    pub const START: Duration = mins(60);
+    /// The model's time when the tokio clock starts. The nodes that are healthy at the start were created long before.
+    pub const START: Duration = Duration::from_mins(60);
 
     pub fn draw(mut env: Env) -> (Self, Installation) {
         env.is_varied = true;
         let mut installation = Installation::draw(&mut env);
         let mut world = Self::new(env);
         world.karpenter.bootstraps = world.env.chance(50);
-        world.jinx = world.env.pick(&[0, 0, 0, 70]);
+        world.race_percent = world.env.pick(&[0, 0, 0, 70]);
         let percent_machines = world.env.pick(&[0, 0, 50, 100]);
         let discovers = world.env.chance(40);
         if discovers {
             let names = Names::direct(0, Some("web"));
             world.add_healthy(if percent_machines > 0 { names.through_machine(false) } else { names });
-            world.spared = 1;
+            world.always_healthy = 1;
         }
-        for _ in 0..world.env.dice.usize(2..=4) {
+        for _ in 0..world.env.rng.usize(2..=4) {
             let names = world.draw_names(percent_machines);
             world.add_any(names);
         }
         if !discovers {
-            installation = installation.spelt_out(&world);
+            installation = installation.with_all_flags(&world);
         }
 
         let Self { env, karpenter, chains, .. } = &mut world;
-        // Each history has only some of the faults, since together they would mostly keep the reaper from acting.
-        env.faults = Fault::ALL.iter().copied().filter(|_| env.dice.bool()).collect();
+        // Each history has only some of the faults,
+        // because all of them together would usually keep the reaper from acting.
+        env.faults = Fault::ALL.iter().copied().filter(|_| env.rng.bool()).collect();
         (karpenter.marks_drains, karpenter.knows_not_found) = (env.chance(60), env.chance(70));
         (karpenter.collects, karpenter.skew) = (env.chance(40), env.skew(Fault::KarpenterClock));
         chains.iter_mut().flat_map(|chain| &mut chain.node).for_each(|node| node.skew = env.skew(Fault::NodeClock));
         for _ in 0..3 {
-            world.befall_any(&[Mishap::DeleteClaim, Mishap::DeleteNode, Mishap::Override, Mishap::Evict], None);
+            world.apply_any_mishap(&[Mishap::DeleteClaim, Mishap::DeleteNode, Mishap::Override, Mishap::Evict], None);
         }
         (world, installation)
     }
@@ -113,15 +122,15 @@ impl World {
 
     /// Runs a usual create to its end, in the past.
     pub fn add_healthy(&mut self, names: Names) -> &mut Chain {
-        self.add_past(names, Course::USUAL)
+        self.add_past(names, CreatePlan::USUAL)
     }
 
-    fn add_past(&mut self, names: Names, course: Course) -> &mut Chain {
+    fn add_past(&mut self, names: Names, plan: CreatePlan) -> &mut Chain {
         let (env, mut chain) = (&mut self.env, Chain::new(names));
         env.now = Duration::ZERO;
-        chain.add_claim(env, course);
+        chain.add_claim(env, plan);
         for minute in 0..5 {
-            env.now = mins(minute);
+            env.now = Duration::from_mins(minute);
             chain.step_cloud(env);
             chain.step_kubelet(env);
             self.karpenter.reconcile(&mut chain, env, &mut self.updates);
@@ -142,55 +151,57 @@ impl World {
         if self.env.draws(Feature::LookAlikeVm, 2) {
             return self.add_look_alike();
         }
-        match self.env.dice.u32(0..100) {
+        match self.env.rng.u32(0..100) {
             0..35 => drop(self.add_healthy(names)),
-            // Past every timeout, while its launch may return and its Node may join at any moment.
+            // This create is past every timeout, but its launch may return and its Node may join at any moment.
             35..40 => {
                 let launch = Self::START + self.env.seconds(60..=500);
-                self.add_past(names, Course { launch, joins: NEVER, ..Course::USUAL });
+                self.add_past(names, CreatePlan { launch, joins: NEVER, ..CreatePlan::USUAL });
             }
             40..70 => {
                 let (chain, env) = self.add_empty(names);
-                let course = Course::draw(env);
-                chain.add_claim(env, course);
+                let plan = CreatePlan::draw(env);
+                chain.add_claim(env, plan);
             }
             70..85 => drop(self.add_leftovers(names)),
             _ => self.add_foreign(names),
         }
     }
 
-    /// It has Karpenter's finalizer, and may be without a providerID for as long as it likes.
+    /// Adds another provisioner's NodeClaim.
+    /// It has Karpenter's finalizer, and may stay without a providerID indefinitely.
     fn add_other_provisioners(&mut self, names: Names) {
         if self.env.chance(50) {
             self.add_healthy(names);
         } else {
             let (chain, env) = self.add_empty(names);
-            chain.add_claim(env, Course::USUAL);
+            chain.add_claim(env, CreatePlan::USUAL);
         }
         let chain = self.chains.last_mut().unwrap();
         chain.is_other_provisioners = true;
         chain.claims[0].edit(&mut self.env).other_provisioner = Some("KaitoNodeClass.kaito.sh".to_owned());
-        chain.disown(&Tags::default());
+        chain.make_foreign(&Tags::default());
     }
 
-    /// A jump box that a policy has given the cluster's tag. Only the names of its NIC and disk give it away.
+    /// Adds a jump box that got the cluster's tag from an Azure policy.
+    /// Only the names of its NIC and disk show that it is not ours.
     fn add_look_alike(&mut self) {
         let names = Names::direct(self.chains.len(), None);
         let tags = names.tags();
         let (chain, env) = self.add_empty(names);
-        chain.course = Course { joins: NEVER, ..Course::USUAL };
+        chain.plan = CreatePlan { joins: NEVER, ..CreatePlan::USUAL };
         chain.put_vm(env);
         (chain.nic, chain.disk) = (None, None);
-        chain.disown(&tags);
+        chain.make_foreign(&tags);
         let vm = &mut chain.vm.as_mut().unwrap().shown;
         (vm.nics, vm.os_disk) =
             (vec![name(&format!("{}-nic", vm.id.name))], Some(name(&format!("{}_disk1", vm.id.name))));
     }
 
-    /// An unclaimed VM, or a NIC and a disk without one.
+    /// Adds a VM without a NodeClaim, or a NIC and a disk without a VM.
     fn add_leftovers(&mut self, names: Names) -> (&mut Chain, &mut Env) {
         let (chain, env) = self.add_empty(names);
-        chain.course = Course { joins: NEVER, ..Course::USUAL };
+        chain.plan = CreatePlan { joins: NEVER, ..CreatePlan::USUAL };
         if env.chance(50) {
             chain.put_machine(env);
             chain.put_vm(env);
@@ -201,37 +212,37 @@ impl World {
         (chain, env)
     }
 
-    /// What looks as much like an orphan of ours as it can without being one.
+    /// Adds someone else's resources that look as much like our orphans as possible.
     fn add_foreign(&mut self, mut names: Names) {
-        let (kind, ours) = (self.env.dice.u32(0..6), names.tags());
+        let (kind, ours) = (self.env.rng.u32(0..6), names.tags());
         let neighbours = Tags { cluster: Some(name("staging")), ..ours.clone() };
         match kind {
-            0 => self.add_leftovers(names).0.disown(&neighbours),
-            1 => self.add_leftovers(names).0.disown(&Tags::default()),
-            // Someone has copied a node, tags and all.
+            0 => self.add_leftovers(names).0.make_foreign(&neighbours),
+            1 => self.add_leftovers(names).0.make_foreign(&Tags::default()),
+            // Someone has copied a node's resources, including their tags.
             2 => {
                 names = Names::direct(self.chains.len(), Some("web"));
                 names.vm = name(&format!("{}-copy", names.vm));
                 let tags = names.tags();
-                self.add_leftovers(names).0.disown(&tags);
+                self.add_leftovers(names).0.make_foreign(&tags);
             }
             // A private endpoint's NIC and a user's volume, with our tags from a policy.
             3 => {
                 let (chain, env) = self.add_empty(names);
                 chain.put_nic(env);
                 chain.put_disk(env);
-                chain.disown(&ours);
+                chain.make_foreign(&ours);
                 chain.nic.iter_mut().for_each(|nic| nic.shown.in_use = true);
                 chain.disk_is_volume = env.chance(50);
                 chain.disk.iter_mut().for_each(|disk| disk.shown.is_os_disk = chain.disk_is_volume);
             }
-            // A deleting claim that points at a neighbour's VM.
+            // A deleting NodeClaim that points at another cluster's VM.
             _ => {
                 self.add_healthy(names);
                 let (chain, env) = (self.chains.last_mut().unwrap(), &mut self.env);
                 let claim = chain.claims[0].edit(env);
                 (claim.registered, claim.initialized, claim.node_name, chain.node) = (None, None, None, None);
-                chain.disown(&neighbours);
+                chain.make_foreign(&neighbours);
                 chain.delete(env, &chain.names.claim.clone());
             }
         }

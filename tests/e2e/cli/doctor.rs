@@ -26,20 +26,20 @@ fn doctor(lab: &Lab) -> Guard<'_> {
     laptop(lab, &["doctor"]).env("COLUMNS", "160")
 }
 
-/// Asserts that for each of `problems` some check has this status, mentions it and has a fix.
+/// Asserts that for each of `problems` some check has this status and a fix. A problem is a reason code, and may be
+/// followed by a space and a name that the message must have.
 async fn names(doctor: &Guard<'_>, status: &str, problems: &[&str]) -> Result<()> {
     let output = doctor.clone().args(["-o", "json"]).run().await?;
     let json = output.json()?;
     for problem in problems {
+        let (code, name) = problem.split_once(' ').unwrap_or((problem, ""));
         let names_it = |check: &Value| {
             check["status"] == status
+                && check["reasonCode"] == code
                 && check["fix"].is_string()
-                && check["message"].as_str().unwrap().contains(problem)
+                && check["message"].as_str().unwrap().contains(name)
         };
-        ensure!(
-            json["checks"].as_array().unwrap().iter().any(names_it),
-            "no {status} check says {problem:?}: {json:#}"
-        );
+        ensure!(json["checks"].as_array().unwrap().iter().any(names_it), "no {status} check has {problem}: {json:#}");
     }
     ensure!(status != "failed" || output.code != 0, "it failed a check, but {output}");
     Ok(())
@@ -56,13 +56,13 @@ async fn reconfigure(lab: &Lab, edit: impl FnOnce(&mut Value)) -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_sound_installation_passes_and_a_gate_that_is_down_does_not() -> Result<()> {
+async fn a_working_installation_passes_and_a_gate_that_is_down_does_not() -> Result<()> {
     let lab = support::start().await?;
     let (_release, gate) = install(&lab, "enforce").await?;
     assert_output("doctor_sound", &doctor(&lab).env("COLUMNS", "200").run().await?.success()?.stdout);
 
     drop(gate);
-    names(&doctor(&lab), "failed", &["failed calling webhook", "it is not reached, and fails open"]).await
+    names(&doctor(&lab), "failed", &["WebhookUnreachable nodeclaims.", "WebhookUnreachable dry-run"]).await
 }
 
 #[tokio::test]
@@ -79,17 +79,22 @@ async fn with_nothing_installed_it_says_so() -> Result<()> {
 }
 
 #[tokio::test]
-async fn it_names_a_gate_that_answers_but_cannot_judge() -> Result<()> {
+async fn it_names_a_gate_that_answers_but_cannot_check_vms() -> Result<()> {
     let lab = support::start().await?;
     let (release, mut gate) = install(&lab, "observe").await?;
     lab.azure.state().identity(GATE).role = Role::new(&[]);
-    names(&doctor(&lab), "failed", &["403 AuthorizationFailed for Microsoft.Compute/virtualMachines/read"]).await?;
+    names(
+        &doctor(&lab),
+        "failed",
+        &["VmUnconfirmed 403 AuthorizationFailed for Microsoft.Compute/virtualMachines/read"],
+    )
+    .await?;
 
     release
         .upgrade(json!({ "azure": { "subscriptionId": lab::azure::SUBSCRIPTION, "nodeResourceGroup": "other" } }))
         .await?;
     release.roll(&mut gate).await?;
-    names(&doctor(&lab), "failed", &["for another cluster's and lets it go"]).await
+    names(&doctor(&lab), "failed", &["OutOfScope default-works"]).await
 }
 
 #[tokio::test]
@@ -97,8 +102,7 @@ async fn it_names_a_broken_registration() -> Result<()> {
     let lab = support::start().await?;
     let (release, gate) = install(&lab, "enforce").await?;
     drop(gate);
-    names(&doctor(&lab).flag("--namespace", "default"), "failed", &["installed in the namespace nodeclaim-guard"])
-        .await?;
+    names(&doctor(&lab).flag("--namespace", "default"), "failed", &["InstalledElsewhere nodeclaim-guard"]).await?;
 
     reconfigure(&lab, |entries| {
         for entry in entries.as_array_mut().unwrap() {
@@ -113,11 +117,11 @@ async fn it_names_a_broken_registration() -> Result<()> {
     release.kube.delete(Kind::Service, GATE_NAME).await?;
     release.kube.patch(Kind::Deployment, GATE_NAME, json!({ "spec": { "replicas": 0 } })).await?;
     let problems = [
-        "updates of nodes/status do not reach it",
-        "fails closed on Nodes",
-        "scale-up freezes",
-        "Service",
-        "scaled to zero",
+        "WebhookIncomplete nodes/status",
+        "WebhookFailsClosed nodes.",
+        "WebhookFailsClosed providerID",
+        "ServiceMissing",
+        "WorkloadStopped deployment",
     ];
     names(&doctor(&lab), "failed", &problems).await?;
 
@@ -126,17 +130,17 @@ async fn it_names_a_broken_registration() -> Result<()> {
     let unlabelled =
         json!({ "spec": { "template": { "metadata": { "labels": { "azure.workload.identity/use": null } } } } });
     release.kube.patch(Kind::Deployment, GATE_NAME, unlabelled).await?;
-    names(&doctor(&lab), "warning", &["AKS will rewrite", "shows no Azure identity"]).await?;
+    names(&doctor(&lab), "warning", &["AdmissionsEnforcerOn", "IdentityMissing"]).await?;
 
     lab.kube.delete(Kind::WebhookConfiguration, WEBHOOK_CONFIGURATION).await?;
-    names(&doctor(&lab), "failed", &["no ValidatingWebhookConfiguration"]).await
+    names(&doctor(&lab), "failed", &["NotInstalled ValidatingWebhookConfiguration"]).await
 }
 
 #[tokio::test]
 async fn it_names_a_broken_certificate() -> Result<()> {
     let lab = support::start().await?;
     let (release, gate) = install(&lab, "enforce").await?;
-    // Or it would repair each of these.
+    // Stop the gate, because it would repair each of these problems.
     drop(gate);
     let trust = async |pem: &str| {
         let set = |entries: &mut Value| {
@@ -153,22 +157,22 @@ async fn it_names_a_broken_certificate() -> Result<()> {
     };
 
     trust("").await?;
-    names(&doctor(&lab), "failed", &["is empty"]).await?;
+    names(&doctor(&lab), "failed", &["CertificateMissing caBundle"]).await?;
     let other = Authority::new("another CA")?;
     trust(&other.pem()).await?;
-    names(&doctor(&lab), "failed", &["does not vouch for the certificate"]).await?;
+    names(&doctor(&lab), "failed", &["CertificateUntrusted"]).await?;
     serve(&other.server(&["elsewhere.example"])?.certificate).await?;
-    names(&doctor(&lab), "failed", &["not valid for name"]).await?;
+    names(&doctor(&lab), "failed", &["CertificateUntrusted elsewhere.example"]).await?;
 
     let mut expired = rcgen::CertificateParams::default();
     expired.not_after = rcgen::date_time_ymd(2020, 1, 1);
     let expired = expired.self_signed(&rcgen::KeyPair::generate()?)?.pem();
     serve(&expired).await?;
-    names(&doctor(&lab), "failed", &["in the Secret nodeclaim-guard-tls expired"]).await?;
+    names(&doctor(&lab), "failed", &["CertificateExpired nodeclaim-guard-tls"]).await?;
     release.kube.delete(Kind::Secret, TLS_SECRET).await?;
-    names(&doctor(&lab), "failed", &["is missing"]).await?;
+    names(&doctor(&lab), "failed", &["CertificateMissing nodeclaim-guard-tls"]).await?;
     trust(&expired).await?;
-    names(&doctor(&lab), "failed", &["every CA in the caBundle"]).await
+    names(&doctor(&lab), "failed", &["CertificateExpired caBundle"]).await
 }
 
 #[tokio::test]
@@ -179,8 +183,8 @@ async fn it_names_each_missing_kubernetes_right() -> Result<()> {
     lab.kube.within("kube-node-lease").delete(Kind::RoleBinding, "nodeclaim-guard-reaper-heartbeats").await?;
     release.kube.delete(Kind::RoleBinding, GATE_NAME).await?;
     let problems = [
-        "reaper may not get leases in kube-node-lease, list leases",
-        "patch secrets/nodeclaim-guard-tls in nodeclaim-guard",
+        "AccessDenied get leases in kube-node-lease, list leases",
+        "AccessDenied patch secrets/nodeclaim-guard-tls in nodeclaim-guard",
     ];
     names(&doctor(&lab), "failed", &problems).await?;
 
@@ -188,7 +192,12 @@ async fn it_names_each_missing_kubernetes_right() -> Result<()> {
     names(
         &stranger,
         "failed",
-        &["list nodeclaims", "list persistentvolumes", "delete nodes", "create configmaps/nodeclaim-guard-ledger"],
+        &[
+            "AccessDenied list nodeclaims",
+            "AccessDenied list persistentvolumes",
+            "AccessDenied delete nodes",
+            "AccessDenied create configmaps/nodeclaim-guard-ledger",
+        ],
     )
     .await
 }
@@ -199,24 +208,24 @@ async fn it_names_a_reaper_that_does_not_get_its_work_done() -> Result<()> {
     healthy(&lab, "default-works").await?;
     let release = Release::install(&lab, json!({ "mode": "enforce", "gate": { "enabled": false } })).await?;
     release.kube.patch(Kind::CronJob, REAPER_NAME, json!({ "spec": { "suspend": true } })).await?;
-    names(&doctor(&lab), "failed", &["never finished a sweep", "suspended"]).await?;
+    names(&doctor(&lab), "failed", &["NoSweepFinished", "WorkloadStopped cronjob"]).await?;
 
     support::leak_nic(&lab, "default-leakd");
     support::orphan(&lab, "default-orphn").await?;
     lab.azure.state().identity(REAPER).role = Role::reader();
     let reaper = lab.reaper().flag("--max-deletions", "0");
     reaper.sweep_until("the delete is refused", async |sweep| Ok(!sweep.errors.is_empty())).await?;
-    names(&doctor(&lab), "failed", &["Azure refuses its deletes of NICs", "with an error"]).await?;
-    names(&doctor(&lab), "warning", &["the breaker holds 1 orphan", "Microsoft.Network/networkInterfaces/delete"])
+    names(&doctor(&lab), "failed", &["DeletesRefused NIC", "SweepHadErrors"]).await?;
+    names(&doctor(&lab), "warning", &["BreakerOpen", "AccessDenied Microsoft.Network/networkInterfaces/delete"])
         .await?;
 
     let ledger = async |patch| release.kube.patch(Kind::ConfigMap, LEDGER, patch).await;
     ledger(json!({ "data": { "summary.json": r#"{"format": 1, "at": "2020-01-01T00:00:00Z"}"# } })).await?;
-    names(&doctor(&lab), "failed", &["it was"]).await?;
+    names(&doctor(&lab), "failed", &["SweepOverdue"]).await?;
     ledger(json!({ "metadata": { "annotations": { "nodeclaim-guard/paused": "a test" } }, "data": { "ledger.json": "{" } })).await?;
-    names(&doctor(&lab), "warning", &["paused (a test)", "the ledger is damaged"]).await?;
+    names(&doctor(&lab), "warning", &["Paused a test", "LedgerDamaged"]).await?;
     ledger(json!({ "data": { "ledger.json": r#"{"format": 99}"# } })).await?;
-    names(&doctor(&lab), "failed", &["has format 99"]).await
+    names(&doctor(&lab), "failed", &["LedgerTooNew 99"]).await
 }
 
 #[tokio::test]
@@ -226,25 +235,30 @@ async fn it_names_what_is_wrong_with_azure() -> Result<()> {
     let doctor = doctor(&lab).args(["--mode=enforce", "--mode=orphan-disk=enforce"]);
     let role = |role| lab.azure.state().identity(REAPER).role = role;
 
-    names(&doctor.clone().credentials(Credentials::None), "failed", &["cannot sign in"]).await?;
-    names(&doctor.clone().without_env("SSL_CERT_FILE"), "failed", &["certificate"]).await?;
+    names(&doctor.clone().credentials(Credentials::None), "failed", &["SignInFailed"]).await?;
+    names(&doctor.clone().without_env("SSL_CERT_FILE"), "failed", &["Unreachable certificate"]).await?;
     lab.azure.state().retired_api_versions = vec!["2025-10-02-preview", "2026-08-02-preview"];
-    names(&doctor, "failed", &["The supported api-versions are '2025-10-01'"]).await?;
+    names(&doctor, "failed", &["RequestFailed The supported api-versions are '2025-10-01'"]).await?;
     lab.azure.state().retired_api_versions.clear();
 
     let everything = Role::reaper().with(&["Microsoft.Authorization/*/read"]);
-    // The pool's own read is in the shipped role for people who use it with the Azure CLI; no call of ours needs it.
+    // The shipped role can read the agent pool for people who use it with the Azure CLI. None of our calls needs that.
     for action in Role::reaper().actions.iter().filter(|action| !action.ends_with("agentPools/read")) {
         role(everything.clone().without(action));
-        names(&doctor.clone().flag("--cluster-name", lab::azure::CLUSTER), "failed", &[action]).await?;
+        names(
+            &doctor.clone().flag("--cluster-name", lab::azure::CLUSTER),
+            "failed",
+            &[&format!("AccessDenied {action}")],
+        )
+        .await?;
     }
-    // Lists that are silently empty, and rights that can't be read, hide nothing as long as one of the two works.
+    // `doctor` finds a missing right from the lists or from Azure's permissions API, so one of the two may fail.
     role(everything.clone().without("Microsoft.Compute/disks/read"));
     lab.azure.state().behaviour.unauthorized_lists_are_empty = true;
-    names(&doctor, "failed", &["Microsoft.Compute/disks/read"]).await?;
+    names(&doctor, "failed", &["AccessDenied Microsoft.Compute/disks/read"]).await?;
     lab.azure.state().behaviour.unauthorized_lists_are_empty = false;
     let unreadable = lab.azure.inject(Calls::guard().op(Op::ListPermissions), Fault::error(500, "InternalServerError"));
-    names(&doctor, "failed", &["Microsoft.Compute/disks/read"]).await?;
+    names(&doctor, "failed", &["AccessDenied Microsoft.Compute/disks/read"]).await?;
     unreadable.lift();
 
     role(everything);
@@ -254,8 +268,8 @@ async fn it_names_what_is_wrong_with_azure() -> Result<()> {
         azure.deny_assignment = true;
         azure.behaviour.clock_skew = SignedDuration::from_mins(5);
     }
-    names(&doctor, "failed", &["refuses every delete", "Azure's clock and the API server's are"]).await?;
-    names(&doctor, "warning", &["node resource group lockdown"]).await
+    names(&doctor, "failed", &["ResourceLocked", "ClockSkew"]).await?;
+    names(&doctor, "warning", &["DenyAssignment"]).await
 }
 
 #[tokio::test]
@@ -268,7 +282,7 @@ async fn a_deny_assignment_on_one_resource_is_no_lockdown() -> Result<()> {
     assert_mentions(&doctor(&lab).run().await?.stdout, &["ok    lockdown"]);
 
     lab.azure.state().deny_assignment = true;
-    names(&doctor(&lab), "warning", &["node resource group lockdown"]).await
+    names(&doctor(&lab), "warning", &["DenyAssignment"]).await
 }
 
 #[tokio::test]
@@ -298,25 +312,23 @@ async fn it_names_a_byte_order_mark_in_a_ca_bundle_which_the_api_server_does_not
     })
     .await?;
 
-    names(&doctor(&lab), "failed", &["unable to load root certificates", "byte order mark"]).await
+    names(&doctor(&lab), "failed", &["WebhookUnreachable", "InvalidCertificate byte order mark"]).await
 }
 
 #[tokio::test]
 async fn it_names_the_wrong_cluster_and_one_that_is_not_there() -> Result<()> {
     let lab = support::builder().fresh().start().await?;
     healthy(&lab, "default-works").await?;
-    names(&doctor(&lab).flag("--cluster-name", "staging"), "failed", &["--cluster-name is staging"]).await?;
+    names(&doctor(&lab).flag("--cluster-name", "staging"), "failed", &["ClusterNameMismatch staging"]).await?;
     let wrong = doctor(&lab).flag("--node-resource-group", "other").run().await?;
     assert_eq!(wrong.code, 2);
-    assert_mentions(&wrong.stdout, &["FAIL  scope: wrong cluster"]);
+    names(&doctor(&lab).flag("--node-resource-group", "other"), "failed", &["WrongCluster"]).await?;
 
     lab.kube.strip_finalizers(Kind::Claim, "default-works").await?;
     lab.kube.delete(Kind::Crd, "nodeclaims.karpenter.sh").await?;
-    lab.until("doctor misses the CRD", async || {
-        Ok(names(&doctor(&lab), "failed", &["serves no NodeClaims"]).await.is_ok())
-    })
-    .await?;
+    lab.until("doctor misses the CRD", async || Ok(names(&doctor(&lab), "failed", &["CrdMissing"]).await.is_ok()))
+        .await?;
 
     lab.control_plane().stop_api_server();
-    names(&doctor(&lab), "failed", &["cannot reach the API server"]).await
+    names(&doctor(&lab), "failed", &["Unreachable"]).await
 }

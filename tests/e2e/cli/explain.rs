@@ -18,9 +18,9 @@ fn without_timeline(text: &str) -> String {
 }
 
 #[tokio::test]
-async fn it_draws_the_chain_and_says_what_blocks_and_what_ends_it() -> Result<()> {
+async fn it_shows_the_related_objects_and_what_blocks_them_and_how_to_fix_it() -> Result<()> {
     let lab = support::start().await?;
-    budget(&lab).await?;
+    create_pdb(&lab).await?;
     let worker = blocked(&lab, "default-x7k2p").await?;
     let explain = laptop(&lab, &["explain", &worker.claim]);
 
@@ -29,7 +29,13 @@ async fn it_draws_the_chain_and_says_what_blocks_and_what_ends_it() -> Result<()
     let json = explain.args(["-o", "json"]).run().await?.json()?;
     let timeline = json["timeline"].as_array().context("no timeline")?;
     assert!(timeline.is_sorted_by_key(|moment| moment["at"].as_str()));
-    assert_mentions(&text, &["3d ago  claim launched", "3d ago  VM created", "ago  Node asked to delete"]);
+    assert!(timeline.len() > 3 && timeline.iter().all(|moment| text.contains(moment["what"].as_str().unwrap())));
+    let finding = &json["findings"][0];
+    let pdb = json!({ "reasonCode": "PodDisruptionBudgetBlocks", "kind": "PodDisruptionBudget", "name": "default/db" });
+    assert_eq!((&finding["reasonCode"], &finding["blockedBy"][0]), (&pdb["reasonCode"], &pdb));
+    let claim = lab.kube.get(Kind::Claim, &worker.claim).await?;
+    assert_eq!(finding["since"], claim["metadata"]["deletionTimestamp"]);
+    assert_eq!(finding["destructiveCommands"], json!([finding["commands"][1]]));
     Ok(())
 }
 
@@ -53,7 +59,7 @@ async fn a_failed_machine_comes_with_azures_own_error() -> Result<()> {
 }
 
 #[tokio::test]
-async fn every_name_of_one_node_leads_to_the_same_chain_and_a_typo_to_the_nearest() -> Result<()> {
+async fn every_name_of_one_node_shows_the_same_objects_and_a_typo_gets_the_nearest_name() -> Result<()> {
     let lab = support::start().await?;
     let worker = healthy(&lab, "default-x7k2p").await?;
     let chain = async |name: &str| {
@@ -72,13 +78,13 @@ async fn every_name_of_one_node_leads_to_the_same_chain_and_a_typo_to_the_neares
     for typo in ["default-x7kp2", "x7k2p"] {
         let output = laptop(&lab, &["explain", typo]).run().await?;
         assert_eq!(output.code, 2);
-        assert_mentions(&output.stderr, &["did you mean nodeclaim/default-x7k2p"]);
+        assert_mentions(&output.stderr, &["[NotFound]", "nodeclaim/default-x7k2p"]);
     }
     Ok(())
 }
 
 #[tokio::test]
-async fn a_read_that_fails_leaves_the_chain_incomplete_and_says_so() -> Result<()> {
+async fn a_read_that_fails_is_reported_and_marks_the_output_incomplete() -> Result<()> {
     let lab = support::start().await?;
     let worker = healthy(&lab, "default-x7k2p").await?;
     let _broken = lab.azure.inject(Calls::guard().op(Op::GetNic), Fault::error(500, "InternalServerError"));
@@ -86,13 +92,12 @@ async fn a_read_that_fails_leaves_the_chain_incomplete_and_says_so() -> Result<(
     let explained = laptop(&lab, &["explain", &worker.claim, "-o", "json"]).sweep().await?;
 
     assert_eq!((explained.code, explained.complete), (1, false));
-    assert_mentions(&explained.errors.concat(), &["500 InternalServerError"]);
-    Ok(())
+    explained.ensure_code("InternalServerError")
 }
 
-/// Runs the printed commands through a shell, with the real kubectl and the shipped binary. `az` is a stand-in
-/// that hands its arguments back, and the test does to the simulator what they say.
-async fn type_in(lab: &Lab, line: &str) -> Result<()> {
+/// Runs a printed command through a shell, with the real kubectl and the shipped binary.
+/// `az` is a fake that prints its arguments, and the test then makes that change in the simulated Azure.
+async fn run_in_shell(lab: &Lab, line: &str) -> Result<()> {
     let bin = lab.write("shell/az", "#!/bin/sh\nprintf '%s\\n' \"$@\"\n")?.parent().unwrap().to_owned();
     std::fs::set_permissions(bin.join("az"), std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
     let guard = lab.guard(&[]).env("NODECLAIM_GUARD_YES", "true").env("NODECLAIM_GUARD_GRACE", "0s");
@@ -145,24 +150,27 @@ fn az(lab: &Lab, args: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// Asserts that `name` has a finding of `rule`, types what `explain` prints for it, and asserts that it has ended.
+/// Asserts that `name` has a finding of `rule`, runs the commands that `explain` prints,
+/// and asserts that the finding is gone.
 async fn follow_the_advice(lab: &Lab, rule: &str, name: &str) -> Result<()> {
     let has_finding =
         async || anyhow::Ok(lab.guard(&["status", "-o", "json"]).sweep().await?.finding(rule, name).is_ok());
     ensure!(has_finding().await?, "{rule} finds nothing about {name}");
     let text = lab.guard(&["explain", name]).run().await?.success()?.stdout;
     let section = text.split("\n\n").find(|section| section.starts_with(rule)).with_context(|| text.clone())?;
-    let commands: Vec<_> = section.lines().skip_while(|line| !line.contains("To end it now")).skip(1).collect();
+    let is_command =
+        |line: &&str| ["    kubectl ", "    az ", "    nodeclaim-guard "].iter().any(|it| line.starts_with(it));
+    let commands: Vec<_> = section.lines().filter(is_command).collect();
     ensure!(!commands.is_empty(), "no command in: {section}");
     for command in commands {
-        type_in(lab, command.trim()).await?;
+        run_in_shell(lab, command.trim()).await?;
     }
     ensure!(!has_finding().await?, "{rule} on {name} has not ended after: {section}");
     Ok(())
 }
 
 #[tokio::test]
-async fn the_printed_commands_end_every_state_of_a_deleting_claim() -> Result<()> {
+async fn the_printed_commands_fix_every_state_of_a_deleting_node_claim() -> Result<()> {
     let lab = support::start().await?;
     let _gate = lab.start_gate().await?;
     let draining = |claim| lab.worker(claim).launched_ago(DAYS_AGO).draining();
@@ -170,8 +178,8 @@ async fn the_printed_commands_end_every_state_of_a_deleting_claim() -> Result<()
     locked(&lab, "default-lockd").await?;
     let dead = draining("default-deadn").heartbeat(Heartbeat::Dead).create().await?;
     lab.pod("stranded", &dead.node).do_not_disrupt().create().await?;
-    let budgeted = draining("default-budgt").create().await?;
-    lab.pod("db", &budgeted.node)
+    let under_pdb = draining("default-budgt").create().await?;
+    lab.pod("db", &under_pdb.node)
         .under_budget()
         .with(json!({ "spec": { "terminationGracePeriodSeconds": 0 } }))
         .create()
@@ -206,7 +214,7 @@ async fn the_printed_commands_end_every_state_of_a_deleting_claim() -> Result<()
 }
 
 #[tokio::test]
-async fn the_printed_commands_end_every_state_of_a_claim_that_is_not_deleting() -> Result<()> {
+async fn the_printed_commands_fix_every_state_of_a_node_claim_that_is_not_deleting() -> Result<()> {
     let lab = support::start().await?;
     let old = |claim| lab.worker(claim).launched_ago(DAYS_AGO);
     old("default-frozn").unlaunched().create().await?;
@@ -234,7 +242,7 @@ async fn the_printed_commands_end_every_state_of_a_claim_that_is_not_deleting() 
 }
 
 #[tokio::test]
-async fn the_printed_commands_end_every_leak_and_lift_the_pause_and_the_breaker() -> Result<()> {
+async fn the_printed_commands_fix_every_leak_and_end_the_pause_and_close_the_circuit_breaker() -> Result<()> {
     let lab = support::builder().mode(Mode::MachineApi).start().await?;
     let direct = |claim| lab.worker(claim).mode(Mode::Scriptless).without_claim();
     let machine = orphan(&lab, "default-machn").await?.machine.unwrap();
@@ -256,12 +264,12 @@ async fn the_printed_commands_end_every_leak_and_lift_the_pause_and_the_breaker(
 
     let held = direct("default-heldv").without_node().create().await?;
     let reaper = lab.reaper().flag("--max-deletions", "0");
-    reaper.sweep_until("the breaker trips", async |sweep| Ok(sweep.code == 3)).await?;
+    reaper.sweep_until("the circuit breaker opens", async |sweep| Ok(sweep.code == 3)).await?;
     lab.kube.within(NAMESPACE).annotate(Kind::ConfigMap, LEDGER, "nodeclaim-guard/paused", "a moment").await?;
-    for hold in ["paused", "breaker"] {
+    for hold in ["Paused", "BreakerOpen"] {
         let finding: Value = lab.guard(&["explain", &held.vm, "-o", "json"]).run().await?.json()?["findings"][0].take();
-        assert_mentions(finding["message"].as_str().unwrap(), &[hold]);
-        type_in(&lab, finding["commands"][0].as_str().unwrap()).await?;
+        assert_eq!(finding["reasonCode"], hold);
+        run_in_shell(&lab, finding["commands"][0].as_str().unwrap()).await?;
     }
     support::sweep_away(&lab, &reaper, &[&held]).await?;
     Ok(())

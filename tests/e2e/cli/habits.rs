@@ -1,4 +1,4 @@
-//! kubectl's habits, and input as people really give it.
+//! The commands follow kubectl's conventions, and accept untidy input.
 
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::{Command, Stdio};
@@ -14,7 +14,7 @@ use super::*;
 use crate::support::{self, annotated, assert_mentions};
 
 #[tokio::test]
-async fn what_is_ambiguous_or_wrong_gets_the_value_and_the_right_form() -> Result<()> {
+async fn the_error_for_bad_input_shows_the_value_and_the_right_form() -> Result<()> {
     for (args, parts) in [
         (&["reap", "--grace", "5"][..], &["\"5\" has no unit", "5s", "5m"][..]),
         (&["reap", "--grace", "orphan-nics=5m"], &["\"orphan-nics\"", "orphan-nic,"]),

@@ -3,7 +3,7 @@
 mod doctor;
 mod explain;
 mod habits;
-mod reference;
+pub mod reference;
 mod release;
 mod status;
 
@@ -26,22 +26,23 @@ pub fn laptop<'a>(lab: &'a Lab, args: &[&str]) -> Guard<'a> {
     lab.guard(args).discovering().credentials(Credentials::AzureCli)
 }
 
-/// For what ends before any connection is made.
+/// Runs a command that exits before it makes any connection.
 async fn offline(args: &[&str]) -> Result<Output> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_nodeclaim-guard"));
     command.args(args).env_clear().env("KUBECONFIG", "/nonexistent");
     Process::spawn(command)?.wait().await
 }
 
-/// Compares human output with its snapshot, less what changes from run to run.
+/// Compares text output with its snapshot, ignoring what changes from run to run.
 #[track_caller]
 pub fn assert_output(name: &str, text: &str) {
     let filters = vec![
         (r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ", "[time]"),
-        (r"(for|another|past|sweep:|slow1,) (\d+[dhms]){2}\b", "$1 [a while]"),
-        (r"(for|past|sweep:|slow1,) \d+[ms]\b", "$1 [a while]"),
-        (r"(\d+[ms])+/(\d+[ms])+ +", "[a while] "),
+        (r"(for|another|past|sweep:|recovered) (\d+[dhms]){2}\b", "$1 [a while]"),
+        (r"(for|past|sweep:|recovered) \d+[ms]\b", "$1 [a while]"),
+        (r"(\d {4,})(\d+[ms])+ {4,}", "$1[a while]      "),
         (r"\d+ of \d+ sweeps", "[all] of [some] sweeps"),
+        (r"\d+ of \d+ rules", "[some] rules"),
         (r"Kubernetes v\S+", "Kubernetes [version]"),
     ];
     insta::with_settings!({ filters => filters, prepend_module_to_snapshot => false, omit_expression => true }, {
@@ -49,7 +50,7 @@ pub fn assert_output(name: &str, text: &str) {
     });
 }
 
-/// Its Node is Ready and has no Lease, so that no age of a heartbeat shows.
+/// Its Node is Ready and has no Lease, so that the output shows no heartbeat age.
 async fn healthy(lab: &Lab, claim: &str) -> Result<Worker> {
     lab.worker(claim).launched_ago(DAYS_AGO).heartbeat(Heartbeat::NoLease).create().await
 }
@@ -58,7 +59,7 @@ async fn stuck(lab: &Lab, claim: &str) -> Result<Worker> {
     lab.worker(claim).launched_ago(DAYS_AGO).without_vm().without_node().deleting().create().await
 }
 
-/// Its drain is blocked by the budget `default/db`, which [`budget`] makes.
+/// Its drain is blocked by the PodDisruptionBudget `default/db`, which [`create_pdb`] creates.
 async fn blocked(lab: &Lab, claim: &str) -> Result<Worker> {
     let worker = lab.worker(claim).launched_ago(DAYS_AGO).heartbeat(Heartbeat::NoLease).draining().create().await?;
     let labels = json!({ "metadata": { "labels": { "app": "db" } } });
@@ -66,7 +67,7 @@ async fn blocked(lab: &Lab, claim: &str) -> Result<Worker> {
     Ok(worker)
 }
 
-async fn budget(lab: &Lab) -> Result<()> {
+async fn create_pdb(lab: &Lab) -> Result<()> {
     lab.pod("db", lab::SYSTEM_NODE).under_budget().create().await
 }
 
@@ -79,18 +80,18 @@ async fn locked(lab: &Lab, claim: &str) -> Result<Worker> {
     Ok(worker)
 }
 
-/// A bad night: so many claims that are safe to release, blocked by a budget and held by a lock, one that freezes
-/// scale-up, and a leaked NIC.
-async fn bad_night(lab: &Lab, [safe, by_budget, by_lock]: [usize; 3]) -> Result<()> {
+/// Seeds the given numbers of NodeClaims that are safe to release, blocked by a PodDisruptionBudget, and held by an
+/// Azure lock. It also seeds one NodeClaim that blocks scale-up, and a leaked NIC.
+pub async fn seed_incidents(lab: &Lab, [safe, by_pdb, by_lock]: [usize; 3]) -> Result<()> {
     healthy(lab, "default-works").await?;
     lab.worker("gpu-frozn").unlaunched().launched_ago(DAYS_AGO).create().await?;
     leak_nic(lab, "default-leakd");
-    budget(lab).await?;
+    create_pdb(lab).await?;
     for batch in Vec::from_iter(0..safe).chunks(16) {
         let seed = async |number| stuck(lab, &format!("default-s{number:04}")).await;
         futures::future::try_join_all(batch.iter().map(|number| seed(*number))).await?;
     }
-    for number in 0..by_budget {
+    for number in 0..by_pdb {
         blocked(lab, &format!("default-b{number:04}")).await?;
     }
     for number in 0..by_lock {

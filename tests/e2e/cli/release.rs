@@ -6,6 +6,16 @@ use lab::{Kind, NAMESPACE, terminal};
 use super::*;
 use crate::support::{self, assert_mentions};
 
+/// The reason code of each object that was not released.
+fn staying(output: &lab::process::Output) -> Result<Vec<serde_json::Value>> {
+    Ok(output.json()?["staying"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(|it| it["reasonCode"].clone())
+        .collect::<Vec<_>>())
+}
+
 #[tokio::test]
 async fn it_asks_on_a_terminal_and_refuses_to_ask_without_one() -> Result<()> {
     let lab = support::start().await?;
@@ -14,10 +24,10 @@ async fn it_asks_on_a_terminal_and_refuses_to_ask_without_one() -> Result<()> {
 
     let unasked = release.run().await?;
     assert_eq!(unasked.code, 2);
-    assert_mentions(&unasked.stderr, &["no terminal", "--yes"]);
+    assert_mentions(&unasked.stderr, &["[InvalidUsage]", "--yes"]);
     let declined = terminal::run(release.command()?, "\n").await?;
     assert_eq!(declined.code, 1);
-    assert_mentions(&declined.stdout, &["nodeclaim/default-stuck", "Release it? [y/N]", "nothing was released"]);
+    assert_mentions(&declined.stdout, &["nodeclaim/default-stuck", "[y/N]", "[Cancelled]"]);
     assert!(lab.kube.exists(Kind::Claim, &worker.claim).await?);
 
     assert_mentions(&terminal::run(release.command()?, " Y\n").await?.success()?.stdout, &["1/1", "Released 1 of 1"]);
@@ -48,7 +58,7 @@ async fn it_needs_nothing_installed_and_releases_only_what_is_named() -> Result<
 }
 
 #[tokio::test]
-async fn it_heeds_the_pause_on_a_ledger_that_it_cannot_open_and_says_when_it_may_not_look() -> Result<()> {
+async fn it_obeys_the_pause_on_a_ledger_that_it_cannot_parse_and_says_when_it_may_not_read_it() -> Result<()> {
     let lab = support::start().await?;
     stuck(&lab, "default-stuck").await?;
     let metadata = serde_json::json!({ "name": LEDGER, "annotations": { "nodeclaim-guard/paused": "an upgrade" } });
@@ -56,16 +66,15 @@ async fn it_heeds_the_pause_on_a_ledger_that_it_cannot_open_and_says_when_it_may
     lab.kube.within(NAMESPACE).create(Kind::ConfigMap, newer).await?;
     let release = laptop(&lab, &["release", "--all", "--grace=0s"]);
 
-    assert_mentions(&release.clone().args(["--yes"]).run().await?.stderr, &["paused (an upgrade)"]);
-    let unsure = release.args(["--dry-run"]).kubeconfig(super::status::reader(&lab).await?).run().await?;
-    assert_mentions(&unsure.success()?.stdout, &["cannot tell whether actions are paused"]);
-    Ok(())
+    assert_mentions(&release.clone().args(["--yes"]).run().await?.stderr, &["[Paused]", "an upgrade"]);
+    let unsure = release.args(["--dry-run", "-o", "json"]).kubeconfig(super::status::reader(&lab).await?);
+    unsure.sweep().await?.ensure_code("AccessDenied")
 }
 
 #[tokio::test]
-async fn it_says_why_each_of_the_rest_stays() -> Result<()> {
+async fn it_gives_the_reason_for_each_object_that_it_does_not_release() -> Result<()> {
     let lab = support::start().await?;
-    bad_night(&lab, [1, 1, 1]).await?;
+    seed_incidents(&lab, [1, 1, 1]).await?;
     lab.worker("default-beats").without_vm().heartbeat(Heartbeat::Live).draining().create().await?;
     lab.worker("default-young").unregistered().without_vm().deleting().create().await?;
     let kept = stuck(&lab, "default-keptk").await?;
@@ -74,51 +83,49 @@ async fn it_says_why_each_of_the_rest_stays() -> Result<()> {
     let dry_run = laptop(&lab, &["release", "--all", "--dry-run"]).env("COLUMNS", "80").run().await?.success()?;
     assert_output("release_dry_run", &dry_run.stdout);
 
-    let named = laptop(&lab, &["release", "--yes", "default-works", "default-b0000"]).run().await?;
-    assert_eq!(named.code, 1);
-    assert_mentions(&named.stdout, &["not deleting: default-works", "blocked by budget default/db"]);
+    let named = laptop(&lab, &["release", "--yes", "-o", "json", "default-works", "default-b0000"]).run().await?;
+    assert_eq!((named.code, staying(&named)?), (1, vec!["PodDisruptionBudgetBlocks".into(), "NotDeleting".into()]));
     let typo = laptop(&lab, &["release", "--yes", "--grace=0s", "default-s0000", "default-s000o"]).run().await?;
     assert_eq!(typo.code, 2);
-    assert_mentions(&typo.stderr, &["did you mean nodeclaim/default-s0000"]);
+    assert_mentions(&typo.stderr, &["[NotFound]", "nodeclaim/default-s0000"]);
     assert_eq!(lab.kube.list(Kind::Claim).await?.len(), 8);
     Ok(())
 }
 
 #[tokio::test]
-async fn a_vm_that_is_back_at_the_second_look_keeps_its_claim() -> Result<()> {
+async fn a_vm_that_is_back_at_the_confirmation_keeps_its_node_claim() -> Result<()> {
     let lab = support::start().await?;
     let worker = stuck(&lab, "default-stuck").await?;
-    let second_look = lab.azure.inject(Calls::guard().op(Op::GetVm).after(1), Fault::Hang);
+    let confirmation = lab.azure.inject(Calls::guard().op(Op::GetVm).after(1), Fault::Hang);
 
-    let mut release = laptop(&lab, &["release", "--yes", "--grace=0s", &worker.claim]).spawn()?;
-    second_look.reached().await?;
+    let mut release = laptop(&lab, &["release", "--yes", "--grace=0s", "-o", "json", &worker.claim]).spawn()?;
+    confirmation.reached().await?;
     lab.azure.state().add_vm(Vm::new(&worker.vm, names::karpenter_tags(Some("default"))));
-    second_look.lift();
+    confirmation.lift();
 
     let output = release.wait().await?;
-    assert_eq!(output.code, 1);
-    assert_mentions(&output.stdout, &["Released 0 of 1", "no longer proven"]);
+    assert_eq!((output.code, staying(&output)?), (1, vec!["VmUnconfirmed".into()]));
     assert!(lab.kube.get(Kind::Claim, &worker.claim).await?.has_karpenter_finalizer());
     Ok(())
 }
 
 #[tokio::test]
-async fn it_releases_nothing_while_azure_cannot_say_or_the_reaper_is_paused() -> Result<()> {
+async fn it_releases_nothing_while_azure_cannot_answer_or_the_reaper_is_paused() -> Result<()> {
     let lab = support::start().await?;
     let worker = stuck(&lab, "default-stuck").await?;
     let release = laptop(&lab, &["release", "--all", "--yes", "--grace=0s"]);
 
     let outage = lab.azure.inject(Calls::guard(), Fault::error(404, "ResourceGroupNotFound"));
-    let unproven = release.run().await?;
-    assert_eq!(unproven.code, 1);
-    assert_mentions(&unproven.stdout, &["not proven", "ResourceGroupNotFound"]);
+    let unproven = release.clone().args(["-o", "json"]).run().await?;
+    assert_eq!((unproven.code, staying(&unproven)?), (1, vec!["VmUnconfirmed".into()]));
+    lab::guard::Sweep::parse(unproven)?.ensure_code("ResourceGroupNotFound")?;
     outage.lift();
 
     lab.reaper().flag("--mode", "observe").sweep().await?;
     lab.kube.within(NAMESPACE).annotate(Kind::ConfigMap, LEDGER, "nodeclaim-guard/paused", "incident 7").await?;
     let paused = release.run().await?;
     assert_eq!(paused.code, 1);
-    assert_mentions(&paused.stderr, &["paused (incident 7)", "nodeclaim-guard/paused-"]);
+    assert_mentions(&paused.stderr, &["[Paused]", "incident 7", "nodeclaim-guard/paused-"]);
     assert!(lab.kube.exists(Kind::Claim, &worker.claim).await?);
     Ok(())
 }

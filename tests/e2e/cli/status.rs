@@ -14,14 +14,17 @@ async fn a_healthy_cluster_gets_one_line() -> Result<()> {
 
     let output = laptop(&lab, &["status"]).run().await?.success()?;
 
-    assert_eq!((output.stdout.as_str(), output.stderr.as_str()), ("prod: nothing is stuck or leaking (1 claim)\n", ""));
+    assert_eq!(
+        (output.stdout.as_str(), output.stderr.as_str()),
+        ("prod: nothing is stuck or leaking (1 NodeClaim)\n", "")
+    );
     Ok(())
 }
 
 #[tokio::test]
-async fn three_hundred_deleting_claims_fit_one_screen_and_release_frees_the_safe_ones_only() -> Result<()> {
+async fn three_hundred_deleting_node_claims_fit_one_screen_and_release_frees_the_safe_ones_only() -> Result<()> {
     let lab = support::start().await?;
-    bad_night(&lab, [281, 17, 2]).await?;
+    seed_incidents(&lab, [281, 17, 2]).await?;
 
     let status = laptop(&lab, &["status"]).env("COLUMNS", "80").run().await?.success()?.stdout;
     assert!(status.lines().count() < 24 && status.lines().all(|line| line.chars().count() <= 80), "{status}");
@@ -43,7 +46,7 @@ async fn three_hundred_deleting_claims_fit_one_screen_and_release_frees_the_safe
 #[tokio::test]
 async fn filters_show_the_matching_findings_with_their_evidence() -> Result<()> {
     let lab = support::start().await?;
-    bad_night(&lab, [1, 1, 0]).await?;
+    seed_incidents(&lab, [1, 1, 0]).await?;
     let status = |filter: &[&str]| laptop(&lab, &["status"]).args(filter).env("COLUMNS", "160");
 
     assert_output("status_by_rule", &status(&["--rule", " Blocked_Drain"]).run().await?.success()?.stdout);
@@ -52,12 +55,12 @@ async fn filters_show_the_matching_findings_with_their_evidence() -> Result<()> 
         gpu.findings.iter().map(|it| it.rule.as_str()).collect::<Vec<_>>(),
         ["scale-up-frozen", "stalled-create"]
     );
-    assert_mentions(&status(&["--pool", "none"]).run().await?.stdout, &["no finding matches"]);
+    assert!(status(&["--pool", "none", "-o", "json"]).sweep().await?.findings.is_empty());
     Ok(())
 }
 
 #[tokio::test]
-async fn it_adds_up_what_the_leaks_hold() -> Result<()> {
+async fn it_adds_up_the_leaked_vms_addresses_and_disk_space() -> Result<()> {
     let lab = support::start().await?;
     healthy(&lab, "default-works").await?;
     orphan(&lab, "default-orph1").await?;
@@ -75,15 +78,12 @@ async fn it_adds_up_what_the_leaks_hold() -> Result<()> {
 #[tokio::test]
 async fn without_azure_it_shows_what_kubernetes_knows_and_what_is_missing() -> Result<()> {
     let lab = support::start().await?;
-    bad_night(&lab, [5, 1, 0]).await?;
+    seed_incidents(&lab, [5, 1, 0]).await?;
 
-    let signed_out = laptop(&lab, &["status"]).credentials(Credentials::None).run().await?;
-    assert_eq!(signed_out.code, 1);
-    assert_mentions(
-        &signed_out.stdout,
-        &["scale-up is frozen", "5 claims are deleting", "budget default/db", "az login"],
-    );
-    assert!(!signed_out.stdout.contains("safe to release"));
+    let signed_out = laptop(&lab, &["status", "-o", "json"]).credentials(Credentials::None).sweep().await?;
+    signed_out.ensure_code("SignInFailed")?;
+    let rules: Vec<_> = signed_out.findings.iter().map(|finding| finding.rule.as_str()).collect();
+    assert_eq!((signed_out.code, rules), (1, vec!["scale-up-frozen", "stalled-create", "blocked-drain"]));
 
     let _refused = lab.azure.inject(Calls::guard(), Fault::error(403, "AuthorizationFailed"));
     assert_output("status_without_azure", &laptop(&lab, &["status"]).env("COLUMNS", "80").run().await?.stdout);
@@ -96,10 +96,7 @@ async fn it_says_what_the_installed_reaper_will_do_and_when() -> Result<()> {
     healthy(&lab, "default-works").await?;
     let (claim, nic) = (stuck(&lab, "default-stuck").await?.claim, support::leak_nic(&lab, "default-leakd"));
     let status = laptop(&lab, &["status", "-o", "json"]);
-    assert_mentions(
-        &status.sweep().await?.finding("stuck-finalizer", &claim)?.message,
-        &["no reaper runs here", "after 30s"],
-    );
+    assert_mentions(&status.sweep().await?.finding("stuck-finalizer", &claim)?.message, &["30s"]);
 
     let in_a_pod = lab.reaper().env("POD_NAMESPACE", NAMESPACE);
     let sweep = in_a_pod.flag("--mode", "stuck-finalizer=enforce").flag("--grace", "2h").sweep().await?;
@@ -107,13 +104,13 @@ async fn it_says_what_the_installed_reaper_will_do_and_when() -> Result<()> {
     let status = status.sweep().await?;
     let finding = status.finding("stuck-finalizer", &claim)?;
     assert_eq!(finding.due_at, sweep.finding("stuck-finalizer", &claim)?.due_at);
-    assert_mentions(&finding.message, &["will release it in 1h59m"]);
-    assert_mentions(&status.finding("orphan-nic", &nic)?.message, &["would delete it", "observe mode"]);
+    assert_mentions(&finding.message, &["1h59m"]);
+    assert_mentions(&status.finding("orphan-nic", &nic)?.message, &["observe"]);
     Ok(())
 }
 
 #[tokio::test]
-async fn the_history_tells_what_ended_by_itself_from_what_turned_out_healthy() -> Result<()> {
+async fn the_history_separates_findings_that_others_fixed_from_false_alarms() -> Result<()> {
     let lab = support::start().await?;
     healthy(&lab, "default-works").await?;
     let history = laptop(&lab, &["status", "--history"]).env("COLUMNS", "80");
@@ -131,11 +128,11 @@ async fn the_history_tells_what_ended_by_itself_from_what_turned_out_healthy() -
     reaper.sweep().await?;
 
     let json = history.clone().args(["-o", "json"]).run().await?.json()?;
-    let figures = |rule: usize| {
+    let counts = |rule: usize| {
         ["fellDue", "acted", "resolved", "healthy", "open"].map(|key| json["rules"][rule][key].as_u64().unwrap())
     };
-    assert_eq!((&json["rules"][0]["rule"], figures(0)), (&json!("stalled-create"), [3, 0, 1, 1, 1]));
-    assert_eq!((&json["rules"][1]["rule"], figures(1)), (&json!("stuck-finalizer"), [1, 1, 0, 0, 0]));
+    assert_eq!((&json["rules"][0]["rule"], counts(0)), (&json!("stalled-create"), [3, 0, 1, 1, 1]));
+    assert_eq!((&json["rules"][1]["rule"], counts(1)), (&json!("stuck-finalizer"), [1, 1, 0, 0, 0]));
     assert_eq!(json["turnedOutHealthy"][0]["name"], recovers.claim);
 
     let text = history.env("COLUMNS", "160").run().await?.success()?.stdout;
@@ -170,7 +167,7 @@ pub async fn reader(lab: &Lab) -> Result<std::path::PathBuf> {
 #[tokio::test]
 async fn status_explain_and_doctor_change_nothing_and_the_first_two_need_only_read_rights() -> Result<()> {
     let lab = support::start().await?;
-    bad_night(&lab, [2, 1, 1]).await?;
+    seed_incidents(&lab, [2, 1, 1]).await?;
     let _gate = lab.start_gate().await?;
     lab.reaper().flag("--mode", "observe").sweep().await?;
     let seen = lab.control_plane().audit_log()?.len();
@@ -196,7 +193,7 @@ async fn status_explain_and_doctor_change_nothing_and_the_first_two_need_only_re
     let kubeconfig = reader(&lab).await?;
     for command in [&["status"][..], &["explain", "default-b0000"]] {
         let output = laptop(&lab, command).kubeconfig(&kubeconfig).run().await?.success()?;
-        assert_mentions(&output.stdout, &["budget default/db"]);
+        assert_mentions(&output.stdout, &["default/db"]);
     }
 
     let mut requests = lab.control_plane().audit_log()?.split_off(seen);

@@ -1,4 +1,4 @@
-//! The serving certificate: agreed on, renewed, repaired and reloaded while the API server keeps calling.
+//! The replicas agree on the serving certificate, and renew, repair and reload it while the API server keeps calling.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ const DNS_NAME: &str = "nodeclaim-guard-gate.nodeclaim-guard.svc";
 
 /// Fails unless a review travels from the API server to the gate and its denial comes back.
 pub async fn ensure_the_gate_answers(lab: &Lab, running: &Worker) -> Result<()> {
-    assert_mentions(&denial(lab.kube.strip_finalizers(Kind::Claim, &running.claim).await)?, &["still exists"]);
+    assert_mentions(&denial(lab.kube.strip_finalizers(Kind::Claim, &running.claim).await)?, &["[VmExists]"]);
     Ok(())
 }
 
@@ -67,8 +67,8 @@ async fn renewing_the_certificate_and_the_ca_and_restarting_replicas_fail_no_req
     let mut gate = release.start_gate().await?;
     let (address, seen) = (gate.service.address.clone(), Mutex::new(BTreeSet::new()));
 
-    // The API server keeps its connections, and so would hardly notice a bad certificate. So each round also shakes
-    // hands anew, trusting only what `caBundle` held just before.
+    // The API server keeps its connections open, so it would rarely notice a bad certificate.
+    // Each round therefore also makes a new TLS handshake, and trusts only what `caBundle` held just before.
     let traffic = async {
         loop {
             ensure_the_gate_answers(&lab, &running).await?;
@@ -104,7 +104,7 @@ async fn a_wiped_ca_bundle_and_a_deleted_secret_are_repaired() -> Result<()> {
     let gate = release.start_gate().await?;
     let first = release.ca_bundle().await?;
 
-    // As a sync that replaces the object does.
+    // Wipe `caBundle`, as a GitOps sync does when it replaces the object.
     let path = lab.kube.path(Kind::WebhookConfiguration, WEBHOOK_CONFIGURATION);
     rendered["metadata"] = lab.kube.get(Kind::WebhookConfiguration, WEBHOOK_CONFIGURATION).await?["metadata"].clone();
     let wiped = lab.kube.send(Method::PUT, &path, Some(&rendered)).await?.object()?;
@@ -141,7 +141,7 @@ async fn a_secret_of_a_newer_format_is_served_and_left_as_it_is() -> Result<()> 
 
     ensure_the_gate_answers(&lab, &running).await?;
     assert!(release.kube.get(Kind::Secret, TLS_SECRET).await?.0 == stored.0);
-    lab.until("it says so", async || Ok(gate.pods[0].process.log().stderr().contains("it has format"))).await
+    lab.until("it logs why", async || Ok(gate.pods[0].process.log().stderr().contains("InvalidCertificate"))).await
 }
 
 #[tokio::test]
@@ -165,7 +165,7 @@ async fn mounted_files_reload_on_a_symlink_swap_and_a_bad_pair_keeps_the_last_go
     };
 
     mount(&Pair { certificate: second.certificate.clone(), key: first.key.clone() }).await?;
-    let complained = async || Ok(gate.pods[0].process.log().stderr().contains("does not belong to the certificate"));
+    let complained = async || Ok(gate.pods[0].process.log().stderr().contains("InvalidCertificate"));
     lab.until("the bad pair is noticed", complained).await?;
     assert!(serves(&first).await?);
 

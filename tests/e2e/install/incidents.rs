@@ -64,14 +64,14 @@ async fn five_incidents(kind: &str) -> Result<()> {
 
 async fn a_finalizer_stays_while_the_vm_runs(lab: &Lab, worker: &Worker) -> Result<()> {
     for (kind, name) in [(Kind::Claim, &worker.claim), (Kind::Node, &worker.node)] {
-        assert_mentions(&denial(lab.kube.strip_finalizers(kind, name).await)?, &["still exists"]);
+        assert_mentions(&denial(lab.kube.strip_finalizers(kind, name).await)?, &["[VmExists]"]);
     }
     Ok(())
 }
 
 async fn a_claim_without_a_vm_is_released(lab: &Lab, reaper: &Reaper<'_>) -> Result<()> {
     let stuck = lab.worker("stuck-aaaaa").without_vm().deleting().create().await?;
-    reaper.until(lab, "the stuck claim is released", async || has_vanished(lab, &stuck).await).await
+    reaper.until(lab, "the stuck NodeClaim is released", async || has_vanished(lab, &stuck).await).await
 }
 
 async fn a_create_that_karpenter_forgot_is_replaced(lab: &Lab, reaper: &Reaper<'_>) -> Result<()> {
@@ -173,11 +173,11 @@ async fn by_default_it_warns_and_reports_and_changes_nothing() -> Result<()> {
     let _gate = release.start_gate().await?;
 
     let due = async |sweep: &lab::guard::Sweep| Ok(sweep.has("stuck-finalizer", &stuck.claim, "due"));
-    let sweep = release.cron_job().await?.sweep_until("the stuck claim is due", due).await?;
+    let sweep = release.cron_job().await?.sweep_until("the stuck NodeClaim is due", due).await?;
     let answer = lab.kube.strip_finalizers(Kind::Claim, &running.claim).await?;
 
     assert!(sweep.code == 0 && sweep.complete, "{sweep:#?}");
-    assert!(answer.warnings.iter().any(|warning| warning.contains("still exists")), "{answer:?}");
+    assert!(answer.warnings.iter().any(|warning| warning.contains("[VmExists]")), "{answer:?}");
     assert!(lab.kube.exists(Kind::Claim, &stuck.claim).await?);
     assert!(azure_deletes(&lab).is_empty());
     release.ensure_rights_sufficed()

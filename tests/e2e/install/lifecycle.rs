@@ -51,7 +51,7 @@ async fn upgrade_and_uninstall(helm: Program) -> Result<()> {
 }
 
 #[tokio::test]
-async fn the_emergency_removal_opens_the_gate_and_an_upgrade_closes_it_again() -> Result<()> {
+async fn the_emergency_removal_switches_the_gate_off_and_an_upgrade_restores_it() -> Result<()> {
     let lab = support::start().await?;
     let (freed, held) = (lab.worker("default-freed").create().await?, lab.worker("default-held1").create().await?);
     let values = json!({ "mode": "enforce", "gate": { "replicas": 1 }, "tls": { "validity": "30s" } });
@@ -77,7 +77,7 @@ async fn doctor_finds_nothing_wrong_with_a_new_installation() -> Result<()> {
 
     let report = lab.guard(&["doctor"]).discovering().run().await?.success()?;
 
-    assert_mentions(&report.stdout, &["reached the gate", REAPER_NAME, "0 failures, 0 warnings"]);
+    assert_mentions(&report.stdout, &["ok    reach, claims", REAPER_NAME, "0 failures, 0 warnings"]);
     Ok(())
 }
 
@@ -96,7 +96,7 @@ async fn leftovers(lab: &Lab) -> Result<Vec<String>> {
 }
 
 #[tokio::test]
-async fn the_pods_are_restricted_and_their_accounts_have_no_right_to_spare() -> Result<()> {
+async fn the_pods_are_restricted_and_their_accounts_have_only_the_rights_they_need() -> Result<()> {
     let lab = support::start().await?;
     let labels = json!({ "pod-security.kubernetes.io/enforce": "restricted" });
     lab.kube.patch(Kind::Namespace, NAMESPACE, json!({ "metadata": { "labels": labels } })).await?;
@@ -132,7 +132,7 @@ async fn the_pods_are_restricted_and_their_accounts_have_no_right_to_spare() -> 
         (REAPER_NAME, "create", "configmaps", ""),
         (REAPER_NAME, "patch", "configmaps", "nodeclaim-guard-config"),
         (REAPER_NAME, "delete", "pods", ""),
-        // It only observes.
+        // The reaper is in observe mode, so it needs neither of these.
         (REAPER_NAME, "patch", "nodes", ""),
         (REAPER_NAME, "delete", "nodeclaims.karpenter.sh", ""),
     ] {

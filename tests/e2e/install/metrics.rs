@@ -1,4 +1,4 @@
-//! What the alerts and the dashboard rely on, against real scrapes.
+//! Checks that real scrapes have the metrics that the alerts and the dashboard use.
 
 use std::collections::BTreeSet;
 
@@ -32,11 +32,12 @@ fn selections(queries: &str) -> BTreeSet<(String, Option<String>)> {
     found
 }
 
-/// The pods that serve the reaper's figures, by position, with their scrapes.
-async fn serving_figures(pods: &[Pod]) -> Result<Vec<(usize, Metrics)>> {
+/// The pods that serve the reaper's metrics, by position, with their scrapes.
+async fn serving_reaper_metrics(pods: &[Pod]) -> Result<Vec<(usize, Metrics)>> {
     let scrapes = futures::future::try_join_all(pods.iter().map(Pod::metrics)).await?;
-    let has_figures = |scrape: &Metrics| scrape.0.lines().any(|line| line.starts_with("nodeclaim_guard_reaper_"));
-    Ok(scrapes.into_iter().enumerate().filter(|(_, scrape)| has_figures(scrape)).collect())
+    let has_reaper_metrics =
+        |scrape: &Metrics| scrape.0.lines().any(|line| line.starts_with("nodeclaim_guard_reaper_"));
+    Ok(scrapes.into_iter().enumerate().filter(|(_, scrape)| has_reaper_metrics(scrape)).collect())
 }
 
 #[tokio::test]
@@ -50,8 +51,9 @@ async fn every_metric_and_label_that_an_alert_or_a_panel_names_is_in_a_real_scra
     let gate = release.start_gate().await?;
     ensure_the_gate_answers(&lab, &running).await?;
 
-    let (_, scrape) =
-        lab.until_some("the figures are served", async || Ok(serving_figures(&gate.pods).await?.pop())).await?;
+    let (_, scrape) = lab
+        .until_some("the reaper's metrics are served", async || Ok(serving_reaper_metrics(&gate.pods).await?.pop()))
+        .await?;
 
     let is_scraped = |name: &str, label: Option<&str>| {
         let mut series = scrape.0.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
@@ -60,7 +62,8 @@ async fn every_metric_and_label_that_an_alert_or_a_panel_names_is_in_a_real_scra
     let mut wanted = selections(&format!("{ALERTS}{DASHBOARD}"));
     assert!(wanted.contains(&(format!("{PREFIX}reaper_findings"), Some("rule=\"scale-up-frozen\"".into()))));
     wanted.retain(|(name, label)| {
-        // Only rules with a finding have an oldest one, so the spelling of the others is checked on the counts.
+        // A rule has an `oldest_finding` series only while it has a finding,
+        // so its label is checked on `reaper_findings`.
         let is_sparse = name.contains("oldest_finding") && label.is_some();
         !is_scraped(if is_sparse { "nodeclaim_guard_reaper_findings" } else { name }, label.as_deref())
     });
@@ -69,7 +72,7 @@ async fn every_metric_and_label_that_an_alert_or_a_panel_names_is_in_a_real_scra
 }
 
 #[tokio::test]
-async fn one_pod_at_a_time_serves_the_figures_of_the_cron_job() -> Result<()> {
+async fn one_pod_at_a_time_serves_the_metrics_of_the_cron_job() -> Result<()> {
     let lab = support::start().await?;
     lab.worker("default-stuck").without_vm().without_node().deleting().create().await?;
     let release = Release::install(&lab, json!({})).await?;
@@ -77,11 +80,11 @@ async fn one_pod_at_a_time_serves_the_figures_of_the_cron_job() -> Result<()> {
 
     let gate = release.start_gate().await?;
 
-    each_serves_the_figures_alone_in_its_turn(&release, gate.pods).await
+    each_serves_the_metrics_alone_in_its_turn(&release, gate.pods).await
 }
 
 #[tokio::test]
-async fn one_pod_at_a_time_serves_the_figures_of_the_deployment() -> Result<()> {
+async fn one_pod_at_a_time_serves_the_metrics_of_the_deployment() -> Result<()> {
     let lab = support::start().await?;
     lab.worker("default-stuck").without_vm().without_node().deleting().create().await?;
     let release =
@@ -90,19 +93,19 @@ async fn one_pod_at_a_time_serves_the_figures_of_the_deployment() -> Result<()> 
     let mut pods = release.start_pods(REAPER_NAME).await?;
     pods.extend(release.start_gate().await?.pods);
 
-    each_serves_the_figures_alone_in_its_turn(&release, pods).await
+    each_serves_the_metrics_alone_in_its_turn(&release, pods).await
 }
 
-async fn each_serves_the_figures_alone_in_its_turn(release: &Release<'_>, mut pods: Vec<Pod>) -> Result<()> {
+async fn each_serves_the_metrics_alone_in_its_turn(release: &Release<'_>, mut pods: Vec<Pod>) -> Result<()> {
     while !pods.is_empty() {
         let reports_the_claim = async || {
-            let mut serving = serving_figures(&pods).await?;
-            assert!(serving.len() <= 1, "{} pods serve the figures", serving.len());
+            let mut serving = serving_reaper_metrics(&pods).await?;
+            assert!(serving.len() <= 1, "{} pods serve the reaper's metrics", serving.len());
             let stuck =
                 |scrape: &Metrics| scrape.sum("nodeclaim_guard_reaper_findings", &[("rule", "stuck-finalizer")]);
             Ok(serving.pop().filter(|(_, scrape)| stuck(scrape) == 1.0))
         };
-        let (holder, _) = release.lab.until_some("a pod reports the stuck claim", reports_the_claim).await?;
+        let (holder, _) = release.lab.until_some("a pod reports the stuck NodeClaim", reports_the_claim).await?;
         pods.remove(holder).stop().await?;
     }
     release.ensure_rights_sufficed()

@@ -36,7 +36,7 @@ impl<'a> Template<'a> {
         Self { lab, pod, container, root }
     }
 
-    /// The command of a pod that listens nowhere and runs to its end.
+    /// The command of a pod that opens no port and exits by itself.
     pub async fn job(&self) -> Result<Guard<'a>> {
         self.command(self.args()).await
     }
@@ -94,7 +94,7 @@ impl<'a> Template<'a> {
         Ok(guard)
     }
 
-    /// The identity that AKS would inject, which takes both the pod's label and the service account's annotation.
+    /// The identity that AKS would inject. That needs both the pod's label and the service account's annotation.
     async fn workload_identity(&self, account: &str) -> Result<Option<&'static str>> {
         let account = self.lab.kube.within(NAMESPACE).get(Kind::ServiceAccount, account).await?;
         let client_id = account.annotation("azure.workload.identity/client-id");

@@ -1,4 +1,4 @@
-//! A Helm release of the chart, with the shipped Azure roles behind its identities.
+//! A Helm release of the chart, whose identities have the shipped Azure roles.
 
 use anyhow::{Result, ensure};
 use lab::azure::{Calls, GATE, REAPER, Role};
@@ -17,7 +17,7 @@ pub const TLS_SECRET: &str = "nodeclaim-guard-tls";
 
 pub struct Release<'a> {
     pub lab: &'a Lab,
-    /// For the release's namespace.
+    /// A client for the release's namespace.
     pub kube: Kube,
     helm: Program,
 }
@@ -56,7 +56,9 @@ impl<'a> Release<'a> {
         let lab_values = self.lab.write("lab-values.json", self.lab_values().to_string())?;
         let values = self.lab.write("values.json", values.to_string())?;
         let files = format!("--values={},{}", lab_values.display(), values.display());
-        self.helm(&[verb, "guard", &format!("{MANIFESTS}/chart"), &files]).await
+        // Helm 4 applies on the server, which refuses unknown fields itself. A second check in Helm only costs CPU time.
+        let validation = format!("--disable-openapi-validation={}", matches!(self.helm, Program::Helm4));
+        self.helm(&[verb, "guard", &format!("{MANIFESTS}/chart"), &files, &validation]).await
     }
 
     async fn helm(&self, args: &[&str]) -> Result<()> {
@@ -64,7 +66,8 @@ impl<'a> Release<'a> {
         self.kube.admission_settled().await
     }
 
-    /// The simulator as a private cloud, the two identities, and shorter waits. The scope is left to be discovered.
+    /// Values that set the simulated Azure as a private cloud, the two identities, and shorter waits.
+    /// The product has to discover the subscription and the node resource group.
     fn lab_values(&self) -> Value {
         let cloud = self.lab.azure.environment();
         let identity = |name| json!({ "clientId": self.lab.azure.state().identity(name).client_id });
@@ -118,7 +121,7 @@ impl<'a> Release<'a> {
         Ok(Gate { pods, service })
     }
 
-    /// Replaces the gate's pods as a rollout does: the new are ready before the old are told to stop.
+    /// Replaces the gate's pods as a rollout does: the new pods are ready before the old ones are told to stop.
     pub async fn roll(&self, gate: &mut Gate) -> Result<()> {
         let old = gate.pods.len();
         gate.pods.extend(self.start_pods(GATE_NAME).await?);
@@ -138,7 +141,7 @@ impl<'a> Release<'a> {
         Ok(bundles.reduce(|one, other| one.filter(|_| one == other)).flatten().map(str::to_owned))
     }
 
-    /// Fails if RBAC or Azure has refused our pods anything, even something that they got along without.
+    /// Fails if RBAC or Azure has refused any request of our pods, even one whose failure did no harm.
     pub fn ensure_rights_sufficed(&self) -> Result<()> {
         let mut requests = self.lab.control_plane().audit_log()?;
         requests.retain(|request| request.user.starts_with("system:serviceaccount:"));

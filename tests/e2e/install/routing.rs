@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use super::release::Release;
 use crate::support::{self, denial, has_vanished, provision_until};
 
-/// By the API server's own count: calls to the entries for claims, Nodes and overrides, and conditions that errored.
+/// The API server's own counts: its calls to the webhook entries for NodeClaims, Nodes and overrides, and the
+/// `matchConditions` that failed with an error.
 #[derive(Debug, Default, PartialEq)]
 struct Traffic {
     claims: u64,
@@ -108,7 +109,7 @@ async fn every_way_around_the_gate_reaches_it_and_overrides_are_recorded() -> Re
 }
 
 #[tokio::test]
-async fn with_the_webhook_down_only_an_enforcing_gate_holds_anything_and_only_launched_claims() -> Result<()> {
+async fn with_the_webhook_down_only_an_enforcing_gate_holds_anything_and_only_launched_node_claims() -> Result<()> {
     for mode in ["observe", "enforce"] {
         let lab = support::start().await?;
         Release::install(&lab, json!({ "mode": mode })).await?;
@@ -118,7 +119,7 @@ async fn with_the_webhook_down_only_an_enforcing_gate_holds_anything_and_only_la
         lab.karpenter.stop();
         let unlaunched = lab.worker("other-quota").unlaunched().deleting().create().await?;
         kube.strip_finalizers(Kind::Claim, &unlaunched.claim).await?;
-        // No annotations, finalizers or status: nothing that a condition reads is there.
+        // These objects have none of the fields that `matchConditions` read: no annotations, finalizers or status.
         lab.karpenter.create_standalone_claim("bare").await?;
         kube.create(Kind::Node, json!({ "metadata": { "name": "bare" } })).await?;
         for kind in [Kind::Claim, Kind::Node] {
@@ -140,7 +141,7 @@ async fn with_the_webhook_down_only_an_enforcing_gate_holds_anything_and_only_la
     Ok(())
 }
 
-/// Each `nodeClassRef` that the CRD of `version` admits, less its name, and whether it is Karpenter's.
+/// Each `nodeClassRef` that the CRD of `version` accepts, without its name, and whether it is Karpenter's.
 fn node_classes(version: ClaimVersion) -> Vec<(Value, bool)> {
     match version {
         ClaimVersion::V1 => vec![

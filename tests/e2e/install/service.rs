@@ -60,7 +60,7 @@ impl Service {
 }
 
 async fn forward(mut client: TcpStream, endpoints: Vec<Endpoint>, current: Arc<Mutex<Vec<Endpoint>>>) -> Result<()> {
-    // Asking takes time, in which a rollout may add the new pods and stop all that we knew.
+    // The readiness checks take time. Meanwhile a rollout may add new pods and stop all the pods in `endpoints`.
     let added_since = std::iter::once(()).flat_map(move |()| current.lock().clone());
     for endpoint in endpoints.into_iter().chain(added_since) {
         if get(&endpoint.readiness_url).await.is_ok() {

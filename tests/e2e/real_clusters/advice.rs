@@ -67,8 +67,9 @@ async fn printed_commands_keep_the_scope_flags_and_the_prompt_names_the_cluster(
 async fn a_data_disk_that_would_go_with_the_vm_holds_it_until_the_printed_change_is_made() -> Result<()> {
     let lab = support::start().await?;
     let disks = |option| json!({ "properties": { "storageProfile": { "dataDisks": [{ "lun": 0 }, { "lun": 3, "deleteOption": option }] } } });
-    let doomed = disks("Delete");
-    let worker = lab.worker("default-disks").draining().vm(move |vm: &mut Vm| vm.patch = doomed).create().await?;
+    let deleted_with_vm = disks("Delete");
+    let worker =
+        lab.worker("default-disks").draining().vm(move |vm: &mut Vm| vm.patch = deleted_with_vm).create().await?;
 
     let held = finding(&lab.guard(&["status"]), "stalled-termination", &worker.claim).await?;
     let id = names::vm_id(&worker.vm).to_lowercase();

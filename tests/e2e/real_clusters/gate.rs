@@ -1,4 +1,4 @@
-//! The gate under a script that strips finalizers in parallel, and beside Karpenter's routine clean-up.
+//! How the gate treats a script that removes many finalizers in parallel, and Karpenter's routine clean-up.
 
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -23,14 +23,15 @@ async fn the_gates_own_rate_limit_lets_no_ready_node_through_and_holds_no_dead_o
     }
 
     lab.kube.strip_finalizers(Kind::Node, &dead.node).await?;
-    for worker in &ready {
-        denial(lab.kube.strip_finalizers(Kind::Claim, &worker.claim).await)?;
+    let strips = ready.iter().map(|worker| lab.kube.strip_finalizers(Kind::Claim, &worker.claim));
+    for result in futures::future::join_all(strips).await {
+        denial(result)?;
     }
     Ok(())
 }
 
 #[tokio::test]
-async fn a_vm_that_karpenter_has_deleted_needs_no_settling_and_one_that_does_feeds_no_alert() -> Result<()> {
+async fn a_vm_that_karpenter_has_deleted_needs_no_settling_and_one_that_does_fires_no_alert() -> Result<()> {
     let lab = support::start().await?;
     let gate = lab.start_gate().await?;
     let failed =

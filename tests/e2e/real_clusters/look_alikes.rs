@@ -1,4 +1,4 @@
-//! NodeClaims, Nodes and VMs that resemble Karpenter's and are not, and Karpenter's that have unusual names.
+//! NodeClaims, Nodes and VMs that only look like Karpenter's, and real ones of Karpenter's that have unusual names.
 
 use anyhow::Result;
 use lab::azure::{Calls, Nic, Vm, names};
@@ -6,7 +6,7 @@ use lab::guard::Registration;
 use lab::{ClaimVersion, Heartbeat, Kind, Lab, Mode};
 use serde_json::{Value, json};
 
-use crate::support::{self, assert_mentions, denial, minutes, sweep_away, sweep_in_vain};
+use crate::support::{self, assert_mentions, denial, minutes, sweep_away, sweep_without_effect};
 
 fn kaito() -> Value {
     json!({
@@ -26,9 +26,9 @@ async fn no_rule_command_count_or_verdict_takes_another_provisioners_node_claim_
     let running = theirs("kaito-x7k2p").draining().create().await?;
     lab.pod("model", &running.node).create().await?;
 
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
+    let sweep = sweep_without_effect(&lab, &lab.reaper()).await?;
     assert!(sweep.findings.is_empty(), "{sweep:#?}");
-    assert_mentions(&lab.guard(&["status"]).run().await?.success()?.stdout, &["nothing is stuck or leaking (1 "]);
+    assert_mentions(&lab.guard(&["status"]).run().await?.success()?.stdout, &["(1 NodeClaim"]);
     let release = |args: &[&str]| lab.guard(&["release", "--yes", "--grace=0s", "-o", "json"]).args(args.to_vec());
     let all = release(&["--all"]).run().await?.success()?.json()?;
     assert_eq!((&all["released"], &all["staying"]), (&json!([]), &json!([])));
@@ -66,7 +66,7 @@ async fn without_a_node_pool_tag_a_vm_is_ours_only_if_its_nic_and_os_disk_have_i
     }
     lab.azure.state().nics.insert(Nic::new("aks-old-jumpbox-nic", names::karpenter_tags(None)));
 
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
+    let sweep = sweep_without_effect(&lab, &lab.reaper()).await?;
 
     let mut reported = sweep.found_by("unrecognised");
     reported.sort();
@@ -79,7 +79,7 @@ async fn a_vm_with_the_billing_extension_was_not_abandoned() -> Result<()> {
     let lab = support::builder().mode(Mode::BootstrappingClient).start().await?;
     lab.worker("default-newer").mode(Mode::Scriptless).unregistered().create().await?;
 
-    assert!(sweep_in_vain(&lab, &lab.reaper()).await?.findings.is_empty());
+    assert!(sweep_without_effect(&lab, &lab.reaper()).await?.findings.is_empty());
     Ok(())
 }
 
@@ -159,13 +159,14 @@ async fn where_aks_hosts_all_nodes_a_stuck_node_claim_is_released_and_nothing_is
     let lab = support::start().await?;
     host_the_system_nodes(&lab).await?;
     let stuck = lab.worker("default-gone1").without_vm().without_node().deleting().create().await?;
-    // As after a restore with status, which names the VMs of the cluster that the backup came from.
+    // This is like a NodeClaim that was restored with its status,
+    // and so names a VM of the cluster that the backup came from.
     lab.worker("default-other").without_node().deleting().create().await?;
     let reaper = lab.reaper().discovering();
 
     support::sweep_away(&lab, &reaper, &[&stuck]).await?;
 
-    assert!(!support::sweep_in_vain(&lab, &reaper).await?.complete);
+    assert!(!support::sweep_without_effect(&lab, &reaper).await?.complete);
     assert!(support::azure_deletes(&lab).is_empty());
     Ok(())
 }

@@ -6,7 +6,7 @@ use lab::{Kind, Mode};
 use serde_json::{Value, json};
 
 use super::KEEP_TAG;
-use crate::support::{self, leak_nic, sweep_away, sweep_in_vain};
+use crate::support::{self, leak_nic, sweep_away, sweep_without_effect};
 
 #[tokio::test]
 async fn a_machine_that_names_no_vm_is_not_taken_to_have_none() -> Result<()> {
@@ -26,7 +26,7 @@ async fn a_machine_that_names_no_vm_is_not_taken_to_have_none() -> Result<()> {
     lab.kube.create(Kind::Node, json!({ "metadata": { "name": "renamed" } })).await?;
     lab.pod("web", "renamed").create().await?;
 
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
+    let sweep = sweep_without_effect(&lab, &lab.reaper()).await?;
 
     for (name, state) in [("default-absnt", "reported"), ("default-empty", "held"), ("default-fleet", "held")] {
         assert!(sweep.has("orphan-vm", name, state), "{name}: {sweep:#?}");

@@ -1,4 +1,4 @@
-//! What real clusters hold that looks like an incident and is none, or is one of a kind that needs more care.
+//! Things in real clusters that look like an incident but are not one, and incidents that need extra care.
 
 mod advice;
 mod gate;

@@ -1,4 +1,4 @@
-//! What we say of an installation, and of clocks and pods that mislead.
+//! What the commands report about an installation, and how they treat wrong clocks and finished pods.
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::support::{self, assert_mentions, minutes, sweep_away};
 
-/// The chart's CronJob, as far as a command looks at it.
+/// Creates the parts of the chart's CronJob that the commands read.
 async fn install_reaper(lab: &Lab, namespace: &str) -> Result<()> {
     let pod =
         json!({ "restartPolicy": "Never", "containers": [{ "name": "reaper", "image": "guard", "args": ["reap"] }] });
@@ -38,11 +38,11 @@ async fn commands_find_an_installation_in_another_namespace_and_obey_its_pause()
         assert_eq!(output.code, 1, "{output}");
         assert_mentions(&output.stderr, &["an upgrade", "-n platform"]);
     }
-    support::sweep_in_vain(&lab, &lab.reaper()).await.map(drop)
+    support::sweep_without_effect(&lab, &lab.reaper()).await.map(drop)
 }
 
 #[tokio::test]
-async fn a_sweep_by_hand_promises_no_next_one() -> Result<()> {
+async fn after_a_manual_sweep_status_does_not_promise_automatic_clean_up() -> Result<()> {
     let lab = support::start().await?;
     support::stuck(&lab, "default-stuck").await?;
     lab.reaper().flag("--grace", "2h").sweep().await?;

@@ -6,7 +6,7 @@ use lab::{Kind, Lab, Mode, Worker, WorkerBuilder};
 use serde_json::{Value, json};
 
 use super::{KEEP_TAG, commands, finding};
-use crate::support::{self, assert_mentions, minutes, sweep_in_vain};
+use crate::support::{self, assert_mentions, minutes, sweep_without_effect};
 
 async fn restored(lab: &Lab, worker: WorkerBuilder<'_>) -> Result<Worker> {
     let worker = worker.launched_ago(minutes(20)).create().await?;
@@ -29,7 +29,7 @@ async fn is_only_reported_while_it_has_work_or_is_kept(mode: Mode) -> Result<()>
     restored(&lab, hashed("works")).await?;
     restored(&lab, hashed("keptk").without_node().vm(keep)).await?;
 
-    sweep_in_vain(&lab, &lab.reaper()).await?;
+    sweep_without_effect(&lab, &lab.reaper()).await?;
 
     let frozen = finding(&lab.guard(&["status"]), "scale-up-frozen", &busy.claim).await?;
     let patch = json!({ "status": { "providerID": busy.provider_id } });
@@ -62,7 +62,7 @@ async fn a_restored_node_claim_waits_while_azure_cannot_say_whether_its_vm_is_ke
     let worker = restored(&lab, lab.worker("default-unsur").without_node()).await?;
     lab.azure.inject(Calls::guard(), Fault::error(500, "InternalServerError"));
 
-    let sweep = sweep_in_vain(&lab, &lab.reaper()).await?;
+    let sweep = sweep_without_effect(&lab, &lab.reaper()).await?;
 
     sweep.finding("scale-up-frozen", &worker.claim).map(drop)
 }
@@ -100,7 +100,7 @@ async fn an_unlaunched_node_claim_waits_for_a_failing_read_of_a_vm_that_the_list
     lab.worker("default-unsur").unlaunched().launched_ago(minutes(20)).vm(|_| ()).create().await?;
     lab.azure.inject(Calls::guard().op(Op::GetVm), Fault::error(500, "InternalServerError"));
 
-    sweep_in_vain(&lab, &lab.reaper()).await.map(drop)
+    sweep_without_effect(&lab, &lab.reaper()).await.map(drop)
 }
 
 #[tokio::test]

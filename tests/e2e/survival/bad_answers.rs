@@ -1,4 +1,5 @@
-//! Answers from Azure that are broken, hostile or stale. None shows that anything is gone.
+//! Answers from Azure that are broken, hostile or stale.
+//! The product must take none of them as proof that something is gone.
 
 use anyhow::Result;
 use lab::azure::{Azure, Calls, Fault, GATE, NODE_GROUP, Nic, Op, REAPER, names};
@@ -7,7 +8,7 @@ use lab::line::{self, Dialer};
 use lab::{Kind, Lab};
 use serde_json::json;
 
-use super::scene::{LEAKED_NIC, Scene};
+use super::scenario::{LEAKED_NIC, Scenario};
 use crate::support;
 
 const NOT_FOUND: &str = r#"{"error":{"code":"ResourceNotFound"}}"#;
@@ -30,7 +31,7 @@ async fn elsewhere(lab: &Lab) -> Result<Azure> {
     Azure::start(&lab.authority).await
 }
 
-/// The gate's verdict on the release of a claim whose VM is gone. Each number has a VM of its own.
+/// The gate's verdict on the release of a NodeClaim whose VM is gone. Each number has a VM of its own.
 async fn releases(dialer: &Dialer, number: usize) -> Result<Option<bool>> {
     let fleet = Fleet::new("default", 0, Stage::Stuck);
     Ok(dialer.ask(&line::request(fleet.release(&fleet.worker(number)).to_string())).await?.allowed())
@@ -64,7 +65,7 @@ async fn no_broken_answer_about_a_vm_opens_the_gate_or_releases_a_claim() -> Res
     assert!(elsewhere.calls(&Calls::all()).is_empty());
     assert_eq!(releases(&dialer, faults.len()).await?, Some(true));
     lab.reaper()
-        .sweep_until("the claim is released", async |_| lab.kube.is_gone(Kind::Claim, &stuck.claim).await)
+        .sweep_until("the NodeClaim is released", async |_| lab.kube.is_gone(Kind::Claim, &stuck.claim).await)
         .await?;
     Ok(())
 }
@@ -72,36 +73,37 @@ async fn no_broken_answer_about_a_vm_opens_the_gate_or_releases_a_claim() -> Res
 #[tokio::test]
 async fn a_broken_list_of_vms_makes_no_orphans_and_the_other_rules_go_on() -> Result<()> {
     let lab = support::start().await?;
-    let (scene, elsewhere) = (Scene::set(&lab).await?, elsewhere(&lab).await?);
+    let (scenario, elsewhere) = (Scenario::set(&lab).await?, elsewhere(&lab).await?);
     let linked = |link: &str| Fault::json(200, &json!({ "value": [], "nextLink": link }));
     lab.reaper().sweep().await?;
 
-    for (fault, said) in [
-        (Fault::CutOff, "connection"),
-        (Fault::html(200), "not JSON"),
-        (Fault::json(200, &json!({})), "cannot be read"),
-        (answer(200, r#"{"value":[]}"#.to_owned() + &" ".repeat(33 << 20)), "larger than"),
-        (linked(&vm_list(&lab.azure)), "loops"),
-        (linked(&vm_list(&elsewhere)), "another origin"),
-        (linked(&vm_list(&lab.azure).replace("https", "http")), "another origin"),
-        (linked("page-2"), "no URL"),
-        (redirect(&vm_list(&elsewhere)), "307"),
+    for (fault, code) in [
+        (Fault::CutOff, "UnreadableResponse"),
+        (Fault::html(200), "UnreadableResponse"),
+        (Fault::json(200, &json!({})), "UnreadableResponse"),
+        (answer(200, r#"{"value":[]}"#.to_owned() + &" ".repeat(33 << 20)), "UnreadableResponse"),
+        (linked(&vm_list(&lab.azure)), "UnreadableResponse"),
+        (linked(&vm_list(&elsewhere)), "UnreadableResponse"),
+        (linked(&vm_list(&lab.azure).replace("https", "http")), "UnreadableResponse"),
+        (linked("page-2"), "UnreadableResponse"),
+        (redirect(&vm_list(&elsewhere)), "RequestFailed"),
     ] {
         let injection = lab.azure.inject(Calls::guard().op(Op::ListVms), fault);
         let sweep = lab.reaper().sweep().await?;
         injection.lift();
 
-        assert!(sweep.code == 1 && !sweep.complete && sweep.errors.concat().contains(said), "{said}: {sweep:#?}");
-        assert!(lab.azure.calls(&Calls::guard().deletes()).is_empty(), "{said}");
+        assert!(sweep.code == 1 && !sweep.complete, "{sweep:#?}");
+        sweep.ensure_code(code)?;
+        assert!(lab.azure.calls(&Calls::guard().deletes()).is_empty(), "{sweep:#?}");
     }
 
     assert!(elsewhere.calls(&Calls::all()).is_empty());
-    assert!(lab.kube.is_gone(Kind::Claim, &scene.stuck.claim).await?);
-    scene.assert_work_resumes().await
+    assert!(lab.kube.is_gone(Kind::Claim, &scenario.stuck.claim).await?);
+    scenario.assert_work_resumes().await
 }
 
 #[tokio::test]
-async fn one_item_that_does_not_parse_spoils_only_itself() -> Result<()> {
+async fn one_item_that_does_not_parse_does_not_affect_the_others() -> Result<()> {
     let lab = support::start().await?;
     let tags = || names::karpenter_tags(Some("default"));
     let odd = lab.worker("default-odd00").without_claim().without_node();

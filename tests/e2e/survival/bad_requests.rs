@@ -1,4 +1,5 @@
-//! Requests that no API server sends. None is allowed, each is refused within limits, and real reviews go on.
+//! Requests that no API server sends.
+//! The gate refuses each within its limits on time and memory, and keeps answering real reviews.
 
 use anyhow::Result;
 use futures::future::join_all;
@@ -50,7 +51,8 @@ impl Target {
         Ok(())
     }
 
-    /// A debug build's code is larger, so this takes the growth and adds what a release build may have when idle.
+    /// A debug build's code is larger, so this measures the growth and adds the memory that an idle release build may
+    /// use.
     fn assert_under_memory_cap(&self) -> Result<()> {
         let grown = self.gate.process.usage()?.peak_mib - self.idle_mib;
         assert!(grown + 20.0 < MEMORY_CAP_MIB, "it grew by {grown:.0} MiB");
@@ -155,14 +157,14 @@ async fn a_million_tiny_items_are_refused_before_they_take_memory() -> Result<()
 }
 
 #[tokio::test]
-async fn large_bodies_share_one_budget_and_cannot_crowd_out_a_usual_review() -> Result<()> {
+async fn large_bodies_share_one_memory_limit_and_cannot_block_a_normal_review() -> Result<()> {
     const SENDERS: usize = 24;
     let target = Target::start().await?;
     let all_but_the_end = [line::head(LARGEST_BODY, 10), vec![b' '; LARGEST_BODY - 1]].concat();
     let send = async || target.dialer.ask(&all_but_the_end).await;
 
     let meanwhile = async {
-        target.lab.until("the budget is spent", async || Ok(target.rejected("overloaded").await? > 0)).await?;
+        target.lab.until("the shared memory is used up", async || Ok(target.rejected("overloaded").await? > 0)).await?;
         target.assert_answers().await
     };
     let (replies, answered) = tokio::join!(join_all((0..SENDERS).map(|_| send())), meanwhile);
@@ -204,19 +206,19 @@ async fn two_thousand_connections_at_once_keep_no_review_waiting() -> Result<()>
     let sockets = || anyhow::Ok(target.gate.process.usage()?.sockets);
     let before = sockets()?;
 
-    // Each has sent all that a request may hold for free, and then stalls.
+    // Each connection sends as much as a request may hold without reserving memory, and then stalls.
     let stalled = [line::head(1 << 20, 10), vec![b' '; 32 << 10]].concat();
     let stall = async |_| {
         let mut line = dialer.line().await?;
         line.send(&stalled).await.map(|()| line)
     };
-    let crowd: Vec<_> = stream::iter(0..2000).map(stall).buffer_unordered(50).try_collect().await?;
+    let stalled_connections: Vec<_> = stream::iter(0..2000).map(stall).buffer_unordered(50).try_collect().await?;
 
     target.assert_answers().await?;
     assert_eq!(api_server.ask(&review).await?.allowed(), Some(true));
     assert!(sockets()? <= before + MOST_CONNECTIONS + 8);
     target.assert_under_memory_cap()?;
-    target.lab.until("the crowd is closed", async || Ok(sockets()? <= before)).await?;
-    drop(crowd);
+    target.lab.until("the stalled connections are closed", async || Ok(sockets()? <= before)).await?;
+    drop(stalled_connections);
     Ok(())
 }

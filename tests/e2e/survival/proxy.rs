@@ -1,4 +1,5 @@
-//! A loopback proxy in front of the lab's API server, for the faults that a real one can't be made to show on cue.
+//! A loopback proxy in front of the lab's API server.
+//! It injects the faults that a real API server cannot produce on demand.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Trouble {
+pub enum ProxyFault {
     /// 429, as from API Priority and Fairness.
     Throttle,
     /// The request waits until the injection is lifted.
@@ -45,12 +46,12 @@ impl Injection {
     }
 }
 
-/// Is given each request as `GET /api/v1/nodes?limit=250`.
+/// Chooses the requests that get a fault. It receives each one in the form `GET /api/v1/nodes?limit=250`.
 type Selector = Box<dyn FnMut(&str) -> bool + Send>;
 
 #[derive(Default)]
 struct Settings {
-    faults: Vec<(Selector, Trouble, Injection)>,
+    faults: Vec<(Selector, ProxyFault, Injection)>,
     skew: SignedDuration,
     page_size: Option<usize>,
     streams: CancellationToken,
@@ -82,16 +83,16 @@ impl Proxy {
         })
     }
 
-    pub fn inject(&self, trouble: Trouble, selects: impl FnMut(&str) -> bool + Send + 'static) -> Injection {
+    pub fn inject(&self, kind: ProxyFault, selects: impl FnMut(&str) -> bool + Send + 'static) -> Injection {
         let injection = Injection::default();
-        self.settings.lock().faults.push((Box::new(selects), trouble, injection.clone()));
+        self.settings.lock().faults.push((Box::new(selects), kind, injection.clone()));
         injection
     }
 
-    /// Lets so many requests pass, and troubles all that follow.
-    pub fn inject_after(&self, requests: usize, trouble: Trouble) -> Injection {
+    /// Lets the first `requests` pass, and injects the fault into all that follow.
+    pub fn inject_after(&self, requests: usize, kind: ProxyFault) -> Injection {
         let mut passing = 0..requests;
-        self.inject(trouble, move |_| passing.next().is_none())
+        self.inject(kind, move |_| passing.next().is_none())
     }
 
     /// Moves the `Date` of every answer.
@@ -104,7 +105,7 @@ impl Proxy {
         self.settings.lock().page_size = Some(items);
     }
 
-    /// Ends the open watches in good order, as the API server does every few minutes.
+    /// Ends the open watches cleanly, as the API server does every few minutes.
     pub fn end_watches(&self) {
         std::mem::take(&mut self.settings.lock().streams).cancel();
     }
@@ -122,19 +123,19 @@ async fn relay(State(shared): State<Shared>, request: Request) -> Response {
 async fn forward((client, settings): Shared, request: Request) -> Result<Response> {
     let (mut head, body) = request.into_parts();
     let (body, summary) = (body.collect().await?.to_bytes(), format!("{} {}", head.method, head.uri));
-    let fault = settings.lock().faults.iter_mut().find_map(|(selects, trouble, injection)| {
-        (!injection.lifted.is_cancelled() && selects(&summary)).then(|| (*trouble, injection.clone()))
+    let fault = settings.lock().faults.iter_mut().find_map(|(selects, kind, injection)| {
+        (!injection.lifted.is_cancelled() && selects(&summary)).then(|| (*kind, injection.clone()))
     });
     let meets = |wanted| {
-        let (_, injection) = fault.as_ref().filter(|(trouble, _)| *trouble == wanted)?;
+        let (_, injection) = fault.as_ref().filter(|(kind, _)| *kind == wanted)?;
         injection.hits.fetch_add(1, Ordering::SeqCst);
         Some(injection.lifted.cancelled())
     };
-    if meets(Trouble::Throttle).is_some() {
+    if meets(ProxyFault::Throttle).is_some() {
         let refusal = (StatusCode::TOO_MANY_REQUESTS, [(header::RETRY_AFTER, "1")], "Too many requests");
         return Ok(refusal.into_response());
     }
-    if let Some(lifted) = meets(Trouble::Hold) {
+    if let Some(lifted) = meets(ProxyFault::Hold) {
         lifted.await;
     }
     if let Some(items) = settings.lock().page_size {
@@ -144,7 +145,7 @@ async fn forward((client, settings): Shared, request: Request) -> Result<Respons
     }
     head.headers.remove(header::HOST);
     let (mut head, body) = client.send(http::Request::from_parts(head, body.into())).await?.into_parts();
-    if let Some(lifted) = meets(Trouble::HoldAnswer) {
+    if let Some(lifted) = meets(ProxyFault::HoldAnswer) {
         lifted.await;
     }
 

@@ -1,4 +1,5 @@
-//! SIGTERM and `kill -9` at any moment. A moment is a request to the API server that gets no answer.
+//! Sends SIGTERM and `kill -9` at any point of a sweep.
+//! To choose the point, a proxy holds one request to the API server.
 
 use std::time::{Duration, Instant};
 
@@ -9,14 +10,14 @@ use lab::guard::Guard;
 use lab::process::{Output, Process, Signal};
 use lab::{Lab, line};
 
-use super::proxy::{Proxy, Trouble};
-use super::scene::{Scene, hand_lease_to, lease_holder};
+use super::proxy::{Proxy, ProxyFault};
+use super::scenario::{Scenario, hand_lease_to, lease_holder};
 use crate::support;
 
 /// As `docs/performance.md` states them.
 const REAPER_DEADLINE: Duration = Duration::from_secs(3);
 const GATE_DEADLINE: Duration = Duration::from_secs(10);
-/// For a busy machine. Each wait that a signal has to cut short here is longer than deadline and slack together.
+/// Extra time for a busy machine. Each wait that a signal must interrupt here is longer than the deadline plus this.
 const SLACK: Duration = Duration::from_secs(6);
 
 async fn end(process: &mut Process, signal: Signal, deadline: Duration) -> Result<Output> {
@@ -27,23 +28,23 @@ async fn end(process: &mut Process, signal: Signal, deadline: Duration) -> Resul
     Ok(output)
 }
 
-/// Signals `reaper` once `requests` have passed and the next has met `trouble`, unless it ends before.
+/// Signals `reaper` once `requests` have passed and the next has hit `fault`, unless the reaper exits first.
 async fn interrupt(
     reaper: &Guard<'_>,
     proxy: &Proxy,
-    (requests, trouble): (usize, Trouble),
+    (requests, fault): (usize, ProxyFault),
     signal: Signal,
 ) -> Result<Output> {
-    let moment = proxy.inject_after(requests, trouble);
+    let moment = proxy.inject_after(requests, fault);
     let mut process = reaper.clone().kubeconfig(&proxy.kubeconfig).spawn()?;
     // An error says only that the sweep needed fewer requests.
-    process.wait_until("the moment has come", async |_| moment.hits() > 0).await.ok();
+    process.wait_until("the chosen request is held", async |_| moment.hits() > 0).await.ok();
     let output = end(&mut process, signal, REAPER_DEADLINE).await;
     moment.lift();
     output
 }
 
-/// Spares the next reaper the wait for a dead one's Lease.
+/// Frees the Lease, so that the next reaper need not wait for a killed reaper's Lease to expire.
 async fn expire_lease(lab: &Lab) -> Result<()> {
     if lease_holder(lab).await?.is_some() { hand_lease_to(lab, None).await } else { Ok(()) }
 }
@@ -51,20 +52,21 @@ async fn expire_lease(lab: &Lab) -> Result<()> {
 #[tokio::test]
 async fn kill_9_at_random_moments_causes_no_wrong_action_and_the_work_resumes() -> Result<()> {
     let lab = support::start().await?;
-    let (scene, proxy) = (Scene::set(&lab).await?, Proxy::start(&lab).await?);
+    let (scenario, proxy) = (Scenario::set(&lab).await?, Proxy::start(&lab).await?);
     let (mut random, mut killed) = (fastrand::Rng::with_seed(9), 0);
 
-    // Later and later, so that kills reach every step before a sweep gets through and leaves nothing to do.
+    // Each kill comes later than the last, so that every step is interrupted before a sweep finishes all the work.
     for earliest in (0..60).step_by(2) {
         expire_lease(&lab).await?;
-        let moment = (earliest + random.usize(..3), if random.bool() { Trouble::Hold } else { Trouble::HoldAnswer });
+        let moment =
+            (earliest + random.usize(..3), if random.bool() { ProxyFault::Hold } else { ProxyFault::HoldAnswer });
         killed += usize::from(interrupt(&lab.reaper(), &proxy, moment, Signal::KILL).await?.code == 137);
-        scene.assert_unharmed().await?;
+        scenario.assert_unharmed().await?;
     }
 
     assert!(killed >= 10, "only {killed} sweeps were killed");
     expire_lease(&lab).await?;
-    scene.assert_work_resumes().await
+    scenario.assert_work_resumes().await
 }
 
 #[tokio::test]
@@ -84,20 +86,20 @@ async fn the_run_after_a_killed_one_waits_out_its_lease() -> Result<()> {
 }
 
 #[tokio::test]
-async fn sigterm_ends_the_reaper_in_time_wherever_the_api_server_falls_silent() -> Result<()> {
+async fn sigterm_ends_the_reaper_in_time_wherever_the_api_server_stops_answering() -> Result<()> {
     let lab = support::start().await?;
-    let (scene, proxy) = (Scene::set(&lab).await?, Proxy::start(&lab).await?);
+    let (scenario, proxy) = (Scenario::set(&lab).await?, Proxy::start(&lab).await?);
     lab.reaper().sweep().await?;
     let resident = lab.reaper().args(["--watch"]).flag("--admin-listen", "127.0.0.1:0");
 
     for (reaper, requests, code) in
         [(&lab.reaper(), 0, 1), (&lab.reaper(), 5, 1), (&lab.reaper(), 16, 1), (&resident, 12, 0)]
     {
-        let stopped = interrupt(reaper, &proxy, (requests, Trouble::Hold), Signal::TERM).await?;
+        let stopped = interrupt(reaper, &proxy, (requests, ProxyFault::Hold), Signal::TERM).await?;
         assert_eq!(stopped.code, code, "after {requests} requests: {stopped}");
         expire_lease(&lab).await?;
     }
-    scene.assert_work_resumes().await
+    scenario.assert_work_resumes().await
 }
 
 #[tokio::test]

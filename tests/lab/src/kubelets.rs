@@ -15,16 +15,16 @@ use crate::cluster::{Kind, Kube, found, templates};
 
 const TICK: Duration = Duration::from_millis(200);
 const RENEW_EVERY: Duration = Duration::from_secs(20);
-/// A dead Node's Lease is set this far back, which spares everyone the wait for it to age.
+/// A dead Node's Lease is backdated by this much, so that tests need not wait for the Lease to expire.
 const LONG_AGO: Duration = Duration::from_secs(600);
 const LEASES: &str = "kube-node-lease";
 
 /// What a seeded Node's kubelet does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Heartbeat {
-    /// It beats while the VM runs, and is dead from then on.
+    /// The kubelet renews its Lease while the VM runs, and never again after the VM stops.
     FollowsVm,
-    /// It beats, whatever Azure says of the VM.
+    /// The kubelet renews its Lease, whatever state the VM has in Azure.
     Live,
     /// The Lease is old and the Node is not ready.
     Dead,
@@ -55,7 +55,7 @@ impl Kubelets {
             let mut joined = HashSet::new();
             loop {
                 tokio::time::sleep(TICK).await;
-                // Like real kubelets, these outlast an API server that is down, and try again.
+                // Like real kubelets, the stand-ins keep running while the API server is down, and try again.
                 let _ = this.join_booted(&mut joined).await;
                 let _ = this.beat().await;
             }

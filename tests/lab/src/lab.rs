@@ -1,4 +1,4 @@
-//! The parts, put together.
+//! [`Lab`], which combines the control plane, the simulated Azure and the stand-ins.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -24,7 +24,7 @@ use crate::worker::WorkerBuilder;
 
 /// The product's default namespace, which every lab has.
 pub const NAMESPACE: &str = "nodeclaim-guard";
-/// The system pool's Node, which every lab has. It is what shows the product that this is the right cluster.
+/// The system pool's Node, which every lab has. The product uses this Node to confirm that it is in the right cluster.
 pub const SYSTEM_NODE: &str = "aks-system-27182818-vmss000000";
 const SYSTEM_SCALE_SET: &str = "aks-system-27182818-vmss";
 
@@ -45,8 +45,8 @@ impl LabBuilder {
         Self { version, ..self }
     }
 
-    /// Uses a control plane of its own, at the cost of a few seconds. Wiping a shared one only removes what a lab
-    /// added, so a lab that changes or deletes the CRDs or a built-in object needs this.
+    /// Starts a new control plane, which takes a few seconds. A lab that changes or deletes the CRDs or a built-in
+    /// object needs this, because wiping a shared control plane only removes the objects that a lab added.
     pub fn fresh(self) -> Self {
         Self { fresh: true, ..self }
     }
@@ -92,7 +92,7 @@ pub struct Lab {
     pub(crate) logs: Mutex<Vec<Log>>,
     _kubelets_running: AbortOnDropHandle<()>,
     dir: TempDir,
-    // Last, so that everything that writes to the control plane has stopped when it is handed on.
+    // This field is dropped last, so that every writer has stopped before another lab reuses the control plane.
     loan: Loan,
 }
 
@@ -106,7 +106,7 @@ impl Lab {
         self.loan.plane()
     }
 
-    /// Seeds a node whose claim has this name. What precedes its last `-` is its pool.
+    /// Seeds a node whose NodeClaim has this name. The part of the name before the last `-` is the NodePool.
     pub fn worker(&self, claim: &str) -> WorkerBuilder<'_> {
         WorkerBuilder::new(self, claim, self.karpenter.settings().mode)
     }
@@ -115,17 +115,17 @@ impl Lab {
         PodBuilder::new(&self.kube, name, node)
     }
 
-    /// Ends a Node's heartbeat, as if that were minutes ago.
+    /// Stops a Node's heartbeat, and backdates the last heartbeat by minutes.
     pub async fn silence(&self, node: &str) -> Result<()> {
         self.kubelets.silence(node).await
     }
 
-    /// A folder that goes with the lab.
+    /// A folder that is removed with the lab.
     pub fn dir(&self) -> &Path {
         self.dir.path()
     }
 
-    /// Writes a file in [`Lab::dir`]. One that exists is replaced in one step, so a reader never sees half of it.
+    /// Writes a file in [`Lab::dir`]. An existing file is replaced atomically, so a reader never sees a partial file.
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> Result<PathBuf> {
         let (path, staged) = (self.dir().join(name), tempfile::NamedTempFile::new_in(self.dir())?);
         fs::create_dir_all(path.parent().unwrap_or(self.dir()))?;
@@ -151,12 +151,12 @@ impl Lab {
         Process::spawn(command)?.wait().await
     }
 
-    /// Waits until `holds` does. If it never does, the error carries the product's logs.
+    /// Waits until `holds` returns true. On a timeout, the error includes the product's logs.
     pub async fn until(&self, what: &str, holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
         wait::until(what, holds).await.with_context(|| self.report())
     }
 
-    /// Like [`Lab::until`], for a value.
+    /// Like [`Lab::until`], but waits for a value and returns it.
     pub async fn until_some<T>(&self, what: &str, probe: impl AsyncFnMut() -> Result<Option<T>>) -> Result<T> {
         wait::until_some(what, probe).await.with_context(|| self.report())
     }
@@ -170,7 +170,7 @@ impl Lab {
         self.logs.lock().clone()
     }
 
-    /// The logs of the product's first run, which tends to be the webhook, and of its latest, and Karpenter's errors.
+    /// The logs of the product's first run (usually the webhook) and of its latest run, and Karpenter's errors.
     pub(crate) fn report(&self) -> String {
         let logs = self.logs();
         let shown = logs.iter().enumerate().filter(|(index, _)| *index == 0 || index + 2 >= logs.len());

@@ -1,4 +1,4 @@
-//! A world to run nodeclaim-guard in: a real `kube-apiserver` and `etcd`, a simulated Azure, and stand-ins for
+//! A test environment for nodeclaim-guard: a real `kube-apiserver` and `etcd`, a simulated Azure, and stand-ins for
 //! Karpenter and the kubelets. Everything listens on loopback, and nothing outlives the process.
 //!
 //! ```no_run
@@ -20,7 +20,7 @@
 //! | Seed, inspect or break Azure | [`Lab::azure`] |
 //! | Let Karpenter act | [`Lab::karpenter`] |
 //! | Run the product | [`Lab::guard`], [`Lab::reaper`], [`Lab::gate`], [`Lab::start_gate`] |
-//! | Send it raw bytes, and see what it costs | [`Lab::dialer`], [`process::Process::usage`] |
+//! | Send the product raw bytes, and measure its resource usage | [`Lab::dialer`], [`process::Process::usage`] |
 //! | Get kubeconfigs, the audit log, the API server's metrics | [`Lab::control_plane`] |
 
 pub mod azure;

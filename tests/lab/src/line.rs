@@ -1,4 +1,4 @@
-//! Bare connections to a webhook: for requests that no HTTP client would send, and for load that costs little to make.
+//! Raw connections to a webhook, to send requests that no HTTP client would send, and to generate load with little CPU.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ impl Lab {
     pub fn dialer(&self, url: &str) -> Result<Dialer> {
         let address: SocketAddr = url::Url::parse(url)?.authority().parse()?;
         ensure!(address.ip().is_loopback(), "{url} is not in the lab");
-        // Many shells allow only 1,024 open files until asked for more.
+        // Many shells set a soft limit of only 1,024 open files.
         let files = getrlimit(Resource::Nofile);
         let wanted = files.maximum.unwrap_or(u64::MAX).min(10_000);
         setrlimit(Resource::Nofile, Rlimit { current: files.current.map(|now| now.max(wanted)), ..files })?;
@@ -57,7 +57,7 @@ impl Dialer {
     }
 }
 
-/// The head of a review whose body has `length` bytes, from an API server that will wait `seconds`.
+/// The HTTP head of a review whose body has `length` bytes, from an API server with a timeout of `seconds`.
 pub fn head(length: usize, seconds: u32) -> Vec<u8> {
     let fields = format!("host: 127.0.0.1\r\ncontent-type: application/json\r\ncontent-length: {length}");
     format!("POST /validate?timeout={seconds}s HTTP/1.1\r\n{fields}\r\n\r\n").into_bytes()
@@ -78,7 +78,7 @@ pub struct Reply {
 }
 
 impl Reply {
-    /// The verdict, if this is one.
+    /// Whether the webhook allowed the request. `None` if the reply is not an AdmissionReview.
     pub fn allowed(&self) -> Option<bool> {
         serde_json::from_str::<Value>(&self.body).ok()?["response"]["allowed"].as_bool()
     }
@@ -91,12 +91,12 @@ impl Line {
     }
 
     pub async fn ask(&mut self, request: &[u8]) -> Result<Reply> {
-        // A server may refuse, and close, before it has read all of it.
+        // A server may refuse the request and close the connection before it has read the whole request.
         let sent = self.send(request).await;
         self.reply().await.or_else(|unanswered| sent.and(Err(unanswered)))
     }
 
-    /// An error if the server closes the connection without one.
+    /// Reads the next reply. Fails if the server closes the connection without replying.
     pub async fn reply(&mut self) -> Result<Reply> {
         let mut head = String::new();
         while !head.ends_with("\r\n\r\n") {

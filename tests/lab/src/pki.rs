@@ -44,7 +44,7 @@ impl Authority {
         self.issue(params, ExtendedKeyUsagePurpose::ClientAuth)
     }
 
-    /// An HTTP client that trusts this authority alone and uses no proxy.
+    /// An HTTP client that trusts only this authority and uses no proxy.
     pub fn http_client(&self) -> Result<reqwest::Client> {
         let root = reqwest::Certificate::from_der(self.0.der())?;
         Ok(reqwest::Client::builder().no_proxy().tls_certs_only([root]).build()?)

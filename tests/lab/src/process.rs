@@ -16,8 +16,9 @@ use tempfile::TempDir;
 
 use crate::wait;
 
-/// Two shells that each block on a pipe from us. The kernel closes the pipes when we die, of `kill -9` too. Then one
-/// kills its process group, which all our children join, and the other removes our files.
+/// Two shells that each block on a pipe from this process. The kernel closes the pipes when this process ends, even
+/// after `kill -9`. Then one shell kills its process group, which all our children join, and the other removes our
+/// files.
 struct Keeper {
     group: Child,
     _janitor: Child,
@@ -48,13 +49,13 @@ impl Keeper {
     }
 }
 
-/// A folder that goes when it is dropped, or when this process ends.
+/// A folder that is removed when it is dropped, or when this process ends.
 pub fn scratch_dir() -> Result<TempDir> {
     Ok(tempfile::tempdir_in(&Keeper::shared()?.root)?)
 }
 
-/// A free loopback port. It lies below the ephemeral range, so that no outgoing connection takes it before, or
-/// between two runs of, the server that it is meant for.
+/// A free loopback port. The port is below the ephemeral range, so that no outgoing connection takes it before its
+/// server starts, or while its server restarts.
 pub fn free_port() -> Result<u16> {
     const FIRST: u32 = 10_000;
     const COUNT: u32 = 22_000;
@@ -108,7 +109,7 @@ impl Process {
         Ok(Output { code, stdout: self.log.stdout(), stderr: self.log.stderr() })
     }
 
-    /// Waits until `ready` holds, and fails at once, with the program's last words, if it ends first.
+    /// Waits until `ready` returns true. If the program ends first, fails at once with the end of the program's output.
     pub async fn wait_until(&mut self, what: &str, mut ready: impl AsyncFnMut(&Log) -> bool) -> Result<()> {
         let waited = wait::until(what, async || {
             let ended = self.child.try_wait()?;
@@ -123,7 +124,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // Both fail only for a program that has ended already.
+        // Both calls fail only if the program has already ended.
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
@@ -201,7 +202,7 @@ mod tests {
         let mut child = keeper.spawn(Command::new("sleep").arg("600"))?;
         let root = keeper.root.clone();
 
-        // Dropping closes the pipes and does nothing else, just as our death would.
+        // Dropping closes the pipes and does nothing else, exactly as if this process had died.
         drop(keeper);
 
         let status = wait::until_some("the child is killed", async || Ok(child.try_wait()?)).await?;

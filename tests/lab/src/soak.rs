@@ -1,5 +1,5 @@
-//! The soak: creates that never end and Azure calls that never answer, against a gate and a resident reaper.
-//! A test runs it small, and a benchmark large.
+//! The soak test: a gate and a `reap --watch` face creates that never end and Azure calls that get no response. A test
+//! runs the soak at a small size, and a benchmark runs it at a large size.
 
 use std::time::{Duration, Instant};
 
@@ -14,15 +14,17 @@ use crate::{Lab, line};
 
 /// As many writes as an API server has in flight by default.
 const REVIEWS_AT_ONCE: usize = 200;
-/// Ending a create takes reads of its VM, so at our share of the rate limits thousands take most of an hour.
+/// The reaper must read a VM before it ends that VM's create. At our share of the rate limits, ending thousands of
+/// creates would take most of an hour.
 const ENDED_BY_THE_REAPER: usize = 100;
-/// How much more than at idle a process may have allocated afterwards. Bounded caches and the ledger's history fill.
+/// How much more memory than at idle a process may hold after the soak. Bounded caches and the ledger's history stay
+/// full.
 pub const SPARE_MIB: f64 = 8.0;
-/// The reaper looks after a thousand departed claims, which takes six minutes of its share of NIC reads. Then unused
-/// connections take three to be closed.
+/// The reaper checks a thousand deleted NodeClaims for leaked resources, which takes six minutes at its share of the
+/// rate limit for NIC reads. Unused connections then take three more minutes to close.
 const QUIET_WITHIN: Duration = Duration::from_mins(12);
 
-/// What the two processes hold at one moment.
+/// The resource usage of the gate and the reaper at one moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Level {
     pub gate: Usage,
@@ -41,7 +43,7 @@ impl Level {
         })
     }
 
-    /// Whether tasks, sockets and memory are no more than at `idle`, but for `pooled` connections to the API server.
+    /// Whether tasks, sockets and memory are back at their `idle` levels, except for `pooled` API server connections.
     pub fn is_back_to(&self, idle: &Self, pooled: usize) -> bool {
         self.gate_tasks <= idle.gate_tasks
             && self.gate.sockets <= idle.gate.sockets
@@ -55,20 +57,20 @@ impl Level {
 #[derive(Clone, Copy)]
 pub struct Plan {
     pub creates: usize,
-    /// How many of the reaper's unused connections to the API server not to wait for. Its client closes them after
-    /// up to three minutes.
+    /// How many unused connections from the reaper to the API server may still be open at the end. The reaper's client
+    /// takes up to three minutes to close them.
     pub pooled: usize,
 }
 
 #[derive(Debug)]
 pub struct Soak {
     pub idle: Level,
-    /// Once the last review has been answered, with Azure still silent.
+    /// Measured after the last review was answered, while Azure still does not respond.
     pub busy: Level,
     pub after: Level,
     pub unanswered_calls: usize,
     pub denied: usize,
-    /// How many creates the reaper had ended when the lab took the rest away.
+    /// How many creates the reaper had ended when the lab removed the remaining NodeClaims.
     pub ended: usize,
 }
 
@@ -105,7 +107,7 @@ pub async fn run(lab: &Lab, Plan { creates, pooled }: Plan, gate: Guard<'_>, rea
     let pages = || lab.azure.calls(&Calls::guard().op(Op::ListVms)).len();
     let listed = pages() + creates.div_ceil(lab.azure.state().behaviour.page_size);
     silence.lift();
-    // The dearest case: it holds a list of every VM when they all go.
+    // The worst case for memory: the reaper holds a list of every VM at the moment when all VMs are removed.
     patiently(async || Ok(pages() >= listed)).await?;
     patiently(async || Ok(ended()? >= creates.min(ENDED_BY_THE_REAPER))).await?;
     let ended = ended()?;
@@ -123,7 +125,7 @@ pub async fn run(lab: &Lab, Plan { creates, pooled }: Plan, gate: Guard<'_>, rea
     Ok(Soak { idle, busy, after, unanswered_calls: silence.hits(), denied, ended })
 }
 
-/// Running out of time is no error: the caller judges the figures.
+/// A timeout is not an error here, because the caller checks the measurements.
 async fn patiently(mut holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
     let deadline = Instant::now() + QUIET_WITHIN;
     while !holds().await? && Instant::now() < deadline {

@@ -28,7 +28,7 @@ pub async fn run(mut command: Command, input: &str) -> Result<Output> {
     terminal.write_all(input.as_bytes())?;
     let shown = tokio::task::spawn_blocking(move || {
         let mut shown = Vec::new();
-        // Linux reports the program's end as an error.
+        // When the program ends, Linux returns a read error instead of end of file.
         terminal.read_to_end(&mut shown).ok();
         shown
     });

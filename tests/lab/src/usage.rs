@@ -1,4 +1,4 @@
-//! What a process costs, read from Linux's `/proc`.
+//! A process's memory, sockets and CPU time, read from Linux's `/proc`.
 
 use std::fs;
 use std::time::Duration;
@@ -13,11 +13,11 @@ const TICK: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     pub resident_mib: f64,
-    /// The resident memory that is not a copy of a file, which the kernel could drop.
+    /// The resident memory without file-backed pages, which the kernel can drop.
     pub anonymous_mib: f64,
     pub peak_mib: f64,
     pub sockets: usize,
-    /// User and system time, with that of the children that it has waited for.
+    /// User and system time, including the time of the children that the process has waited for.
     pub cpu: Duration,
 }
 
@@ -34,7 +34,7 @@ impl Process {
         })
     }
 
-    /// Waits for the end, and tells the peak memory and the CPU time of the whole run.
+    /// Waits for the process to end, and returns the peak memory and the CPU time of the whole run.
     pub async fn run_out(mut self) -> Result<(Output, Usage)> {
         let mut peak_mib = 0.0;
         // The kernel keeps the peak, so only a rise in the last 5 ms can be missed.
@@ -42,12 +42,13 @@ impl Process {
             peak_mib = peak;
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
-        // Its times stay readable until it is waited for.
+        // The CPU times of an ended process stay readable until its parent waits for it.
         let cpu = self.cpu()?;
         Ok((self.wait().await?, Usage { peak_mib, cpu, ..Usage::default() }))
     }
 
-    /// The larger of two lower bounds: one is coarse, and the other misses children and threads that have ended.
+    /// The larger of two lower bounds: `stat` counts in coarse ticks, and `schedstat` misses children and ended
+    /// threads.
     fn cpu(&self) -> Result<Duration> {
         let stat = self.proc("stat")?;
         let (_, after_name) = stat.rsplit_once(')').context("/proc/PID/stat has no name")?;

@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-/// How long any wait lasts before it fails. Generous, because only a failing test spends it.
+/// How long any wait lasts before it fails. The limit is generous, because only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
-/// Asks `probe`, less and less often, until it has a value.
+/// Calls `probe` at growing intervals until it returns a value.
 pub(crate) async fn until_some<T>(what: &str, mut probe: impl AsyncFnMut() -> Result<Option<T>>) -> Result<T> {
     let deadline = Instant::now() + PATIENCE;
     let mut pause = Duration::from_millis(20);

@@ -1,4 +1,4 @@
-//! Puts one node straight into a state, without the provisioner: its claim, Node, Machine, VM, NIC and disk.
+//! Puts one node straight into a state, without the provisioner: its NodeClaim, Node, Machine, VM, NIC and disk.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// What Karpenter calls the parts of `claim` in `mode`.
+    /// The names that Karpenter gives to the parts of `claim` in `mode`.
     pub fn named(claim: &str, mode: Mode) -> Self {
         let machine = mode.uses_machines().then(|| names::machine_name(claim));
         let vm = machine.as_deref().map_or_else(|| names::direct_vm_name(claim), names::machine_vm_name);
@@ -54,7 +54,7 @@ pub struct WorkerBuilder<'a> {
     conditions: Vec<&'static str>,
     provider_id: Option<String>,
     heartbeat: Heartbeat,
-    /// The patches for the claim, or `None` for no claim. Likewise the three that follow.
+    /// The patches for the NodeClaim, or `None` to create no NodeClaim. The next three fields work the same way.
     claim: Option<Vec<Value>>,
     node: Option<Vec<Value>>,
     vm: Option<Edit<Vm>>,
@@ -89,17 +89,17 @@ impl<'a> WorkerBuilder<'a> {
         Self { mode, ..self }
     }
 
-    /// It belongs to no NodePool.
+    /// The NodeClaim belongs to no NodePool.
     pub fn standalone(self) -> Self {
         Self { pool: None, ..self }
     }
 
-    /// Only a claim, without a providerID. [`Self::vm`] and [`Self::node`] put those parts back.
+    /// Creates only a NodeClaim, without a providerID. [`Self::vm`] and [`Self::node`] add the VM and the Node again.
     pub fn unlaunched(self) -> Self {
         Self { stage: Stage::Unlaunched, node: None, vm: None, machine: None, ..self }
     }
 
-    /// Launched, with no Node yet. [`Self::node`] adds one that Karpenter has not noticed.
+    /// The NodeClaim is launched and has no Node yet. [`Self::node`] adds a Node that Karpenter has not registered.
     pub fn unregistered(self) -> Self {
         Self { stage: Stage::Launched, node: None, ..self }
     }
@@ -108,18 +108,18 @@ impl<'a> WorkerBuilder<'a> {
         Self { stage: Stage::Registered, ..self }
     }
 
-    /// Backdates the claim, its conditions, its deletion if any, and its Azure resources. The Node stays new.
+    /// Backdates the NodeClaim, its conditions, its deletion if any, and its Azure resources. The Node stays new.
     pub fn launched_ago(self, ago: Duration) -> Self {
         Self { launched: Timestamp::now() - ago, backdated: true, ..self }
     }
 
-    /// Makes one more condition of the claim true, such as `Drained`.
+    /// Makes one more condition of the NodeClaim true, such as `Drained`.
     pub fn condition(mut self, condition: &'static str) -> Self {
         self.conditions.push(condition);
         self
     }
 
-    /// Gives claim and Node this providerID in place of their VM's.
+    /// Gives the NodeClaim and the Node this providerID instead of their VM's.
     pub fn provider_id(self, provider_id: &str) -> Self {
         Self { provider_id: Some(provider_id.into()), ..self }
     }
@@ -128,7 +128,7 @@ impl<'a> WorkerBuilder<'a> {
         Self { heartbeat, ..self }
     }
 
-    /// Merges `patch` into the claim before it is created. A registered Node inherits labels and annotations.
+    /// Merges `patch` into the NodeClaim before it is created. A registered Node inherits labels and annotations.
     pub fn claim(mut self, patch: Value) -> Self {
         self.claim.get_or_insert_default().push(patch);
         self
@@ -157,7 +157,7 @@ impl<'a> WorkerBuilder<'a> {
         Self { node: None, ..self }
     }
 
-    /// Without VM, NIC and disk. A Machine stays.
+    /// Creates no VM, NIC or disk. A Machine is still created.
     pub fn without_vm(self) -> Self {
         Self { vm: None, ..self }
     }
@@ -166,12 +166,12 @@ impl<'a> WorkerBuilder<'a> {
         Self { machine: None, ..self }
     }
 
-    /// The claim is deleting, and Karpenter has not got to the Node.
+    /// The NodeClaim is being deleted, and Karpenter has not deleted the Node yet.
     pub fn deleting(self) -> Self {
         Self { claim_deleting: true, ..self }
     }
 
-    /// Claim and Node are deleting, and the Node is tainted for its drain.
+    /// The NodeClaim and the Node are being deleted, and the Node is tainted for its drain.
     pub fn draining(self) -> Self {
         Self { claim_deleting: true, node_deleting: true, ..self }
     }
@@ -211,7 +211,7 @@ impl<'a> WorkerBuilder<'a> {
         }
     }
 
-    /// Returns the claim, or the one that there used to be.
+    /// Returns the NodeClaim. If the worker has no NodeClaim, returns the NodeClaim that it would have had.
     async fn create_claim(&mut self, worker: &Worker) -> Result<Object> {
         let kube = &self.lab.kube;
         let launched = self.stage >= Stage::Launched;

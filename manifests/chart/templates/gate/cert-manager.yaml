@@ -26,7 +26,7 @@ spec:
   privateKey:
     algorithm: ECDSA
     size: 256
-    # With the same key, what the old CA signed stays valid under the renewed one.
+    # The CA keeps its key when it is renewed, so that certificates that it signed earlier stay valid.
     rotationPolicy: Never
   issuerRef:
     name: nodeclaim-guard-self-signed

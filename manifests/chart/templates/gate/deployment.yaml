@@ -3,7 +3,7 @@
 - --mode={{ include "guard.mode" (list . "gate") }}
 - --on-unknown={{ .Values.gate.onUnknown }}
 - --listen=:8443
-{{- /* A gate's part of Azure's rate limits is made for two of them. */}}
+{{- /* The default --azure-share assumes two replicas. More replicas divide the same total between them. */}}
 {{- $replicas := int .Values.gate.replicas }}
 {{- $isGiven := list .Values.gate.extraArgs .Values.gate.extraEnv | toJson | regexMatch "(?i)azure.share" }}
 {{- if and (gt $replicas 2) (not $isGiven) }}

@@ -4,7 +4,7 @@ kind: PodDisruptionBudget
 metadata:
   {{- include "guard.metadata" (list . "gate") | nindent 2 }}
 spec:
-  # Unlike minAvailable, these two never let a lone or broken replica block a drain.
+  # With these two settings, unlike with minAvailable, a single or unhealthy replica never blocks a node drain.
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:

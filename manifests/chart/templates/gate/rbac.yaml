@@ -1,12 +1,12 @@
 {{- define "guard.gate.clusterRules" }}
 {{- if not (and .Values.azure.subscriptionId .Values.azure.nodeResourceGroup) }}
-# To discover the subscription and the node resource group.
+# The gate lists Nodes to discover the subscription and the node resource group.
 - apiGroups: [""]
   resources: [nodes]
   verbs: [list]
 {{- end }}
 {{- if eq .Values.tls.source "self" }}
-# To set caBundle.
+# The gate writes its CA into the webhook's caBundle.
 - apiGroups: [admissionregistration.k8s.io]
   resources: [validatingwebhookconfigurations]
   resourceNames: [nodeclaim-guard]
@@ -15,7 +15,7 @@
 {{- end }}
 
 {{- define "guard.gate.rules" }}
-# One replica at a time serves the reaper's figures.
+# The gate replica that holds the metrics Lease serves the reaper's metrics, read from the reaper's state ConfigMap.
 - apiGroups: [""]
   resources: [configmaps]
   resourceNames: [nodeclaim-guard-ledger]

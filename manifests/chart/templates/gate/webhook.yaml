@@ -1,6 +1,7 @@
 {{- /*
-What reaches the webhook. One NodeClaim held without a providerID stops all of Karpenter's provisioning, and an
-expression that errors counts as a failed call. So every entry requires a providerID, and every field is optional.
+These expressions select the requests that reach the gate. Every webhook entry requires a providerID, because blocking
+the deletion of one NodeClaim without a providerID stops all of Karpenter's provisioning. The expressions treat every
+field as optional, because the API server counts an error in an expression as a failed webhook call.
 
 Other provisioners, such as KAITO, use the same finalizer, and no entry matches their NodeClaims. A NodeClaim is
 Karpenter's unless its nodeClassRef names another kind or group: in v1beta1 the reference may have a name only.
@@ -42,7 +43,7 @@ clientConfig:
   scope: Cluster
 {{- end }}
 
-{{- /* A Node's finalizers can be removed through its status too. */}}
+{{- /* A client can also remove a Node's finalizers through the status subresource. */}}
 {{- define "guard.gate.nodes" -}}
 - apiGroups: [""]
   apiVersions: [v1]
@@ -52,7 +53,7 @@ clientConfig:
 {{- end }}
 
 {{- if .Values.gate.enabled }}
-{{- /* Without the first, AKS rewrites namespaceSelector, which breaks upgrades and GitOps. */}}
+{{- /* Without this annotation, AKS rewrites namespaceSelector, which breaks upgrades and GitOps. */}}
 {{- $annotations := dict "admissions.enforcer/disabled" "true" }}
 {{- if eq .Values.tls.source "cert-manager" }}
 {{- $_ := set $annotations "cert-manager.io/inject-ca-from" (printf "%s/nodeclaim-guard-gate" .Release.Namespace) }}
@@ -66,7 +67,8 @@ metadata:
   annotations:
     {{- merge $annotations (.Values.gate.webhookAnnotations | default dict) | toYaml | nindent 4 }}
 webhooks:
-  # A held NodeClaim costs little and keeps the record of its VM, so when enforcing this entry fails closed.
+  # In enforce mode, this entry denies requests while the gate is down. A NodeClaim that stays Terminating does little
+  # harm, and it still records which VM belongs to it.
   - name: nodeclaims.nodeclaim-guard.internal
     failurePolicy: {{ eq (include "guard.mode" (list . "gate")) "enforce" | ternary "Fail" "Ignore" }}
     timeoutSeconds: {{ .Values.gate.timeoutSeconds }}
@@ -84,7 +86,8 @@ webhooks:
           {{- printf "%s ||\n%s" $release $identityChange | nindent 10 }}
       - name: not-overridden
         expression: {{ printf "!(%s)" $overridden | quote }}
-  # A held Node keeps pods and volumes from moving, so this entry fails open.
+  # This entry allows requests while the gate is down, because a Node that stays Terminating keeps its pods and volumes
+  # from moving to another Node.
   - name: nodes.nodeclaim-guard.internal
     failurePolicy: Ignore
     timeoutSeconds: {{ .Values.gate.timeoutSeconds }}
@@ -99,7 +102,8 @@ webhooks:
           {{- $release | nindent 10 }}
       - name: not-overridden
         expression: {{ printf "!(%s)" $overridden | quote }}
-  # Only records who overrode the gate and why. It asks Azure nothing, so a gate that hangs is not waited for.
+  # This entry only records who used the override annotation, and why. The gate makes no Azure call for it, so the
+  # timeout is short, and a gate that hangs barely delays an override.
   - name: overrides.nodeclaim-guard.internal
     failurePolicy: Ignore
     timeoutSeconds: 2
@@ -110,7 +114,7 @@ webhooks:
     matchConditions:
       - name: overridden
         expression: {{ quote $overridden }}
-      # A Node has no nodeClassRef, so it meets this condition.
+      # A Node has no nodeClassRef, so every Node meets this condition.
       - name: not-another-provisioner
         expression: |-
           {{- $karpenters | nindent 10 }}

@@ -19,7 +19,7 @@ spec:
       path: /metrics
       interval: {{ $monitor.interval }}
   {{- if hasPrefix "az" $group }}
-  # Azure's own limits, beyond which it drops series.
+  # Azure Managed Prometheus drops series that exceed these limits.
   labelLimit: 63
   labelNameLengthLimit: 511
   labelValueLengthLimit: 1023

@@ -1,4 +1,4 @@
-{{- /* A group for a component that is off would only ever say that its figures are absent. */}}
+{{- /* Leave out the alerts of a disabled component. They would only report that its metrics are missing. */}}
 {{- $reaper := include "guard.servesReaperFigures" . }}
 {{- $wanted := dict
   "nodeclaim-guard-gate" .Values.gate.enabled

@@ -3,7 +3,7 @@
 {{- if eq .Values.reaper.kind "Deployment" }}
 {{- $verbs = append $verbs "watch" }}
 {{- end }}
-{{- /* A reaper that only observes is not able to do more. */}}
+{{- /* The reaper may patch and delete NodeClaims and Nodes only if at least one rule is in enforce mode. */}}
 {{- $acts := eq (include "guard.mode" (list . "reaper")) "enforce" }}
 {{- range .Values.reaper.rules }}
 {{- $acts = or $acts (eq (.mode | default "") "enforce") }}
@@ -20,7 +20,7 @@
 - apiGroups: [karpenter.sh]
   resources: [nodepools]
   verbs: [list]
-# To know whether a node still holds work, and whether a disk is someone's volume.
+# The reaper checks whether a Node still has pods or volumes, and whether a disk backs a PersistentVolume.
 - apiGroups: [""]
   resources: [pods, persistentvolumes]
   verbs: [list]

@@ -43,11 +43,12 @@ spec:
       labels:
         {{- include "guard.componentLabels" (list . "reaper") | nindent 8 }}
     spec:
-      # The next run is the retry.
+      # A failed Job is not retried, because the next scheduled run does the same work.
       backoffLimit: 0
-      # A sweep ends by itself within --sweep-timeout, 3m. This is for a pod that never starts, which would block all later runs.
+      # The reaper stops by itself within --sweep-timeout (3m by default). This deadline is for a pod that never starts,
+      # which would block all later runs.
       activeDeadlineSeconds: 240
-      # Otherwise one failed Job stays until the next failure, and keeps cluster-wide Job alerts firing.
+      # Without a TTL, a failed Job stays until the next failure, and keeps cluster-wide alerts on failed Jobs firing.
       ttlSecondsAfterFinished: 600
       template:
         {{- include "guard.pod" (list . "reaper") | nindent 8 }}

@@ -1,4 +1,4 @@
-//! Whether we leave Karpenter its share of Azure's rate limits when it needs them most.
+//! Whether the product leaves Karpenter enough of Azure's rate limits during a scale-up and a mass release.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use crate::Bench;
 use crate::report::Row;
 use crate::schedule::{CronJob, VM_READS};
 
-/// Even, because the lists of 5,000 nodes are read in every second run.
+/// An even number, because with 5,000 nodes the reaper reads Azure's lists in every second run.
 const RUNS: usize = 4;
 const GIVE_UP_AFTER: Duration = Duration::from_mins(10);
 
@@ -43,7 +43,7 @@ pub async fn scale_up(bench: &Bench) -> Result<Vec<Row>> {
     Ok(vec![job.share(&what), busiest_vm(&lab, REAPER, &what)])
 }
 
-/// Lets Karpenter release `fleet`, and returns how long that took and how many claims it left.
+/// Lets Karpenter release `fleet`, and returns how long that took and how many NodeClaims it left.
 async fn release(lab: &Lab, fleet: &Fleet) -> Result<(u64, usize)> {
     fleet.create(lab).await?;
     let started = Instant::now();
@@ -75,7 +75,7 @@ pub async fn mass_release(bench: &Bench) -> Result<Vec<Row>> {
             format!("{throttled}, with {reads} reads by us"),
         )
         .target("0", throttled == 0),
-        // The limit's bucket holds three minutes' worth, so a run this short could overspend and throttle nobody.
+        // The limit allows a burst of three minutes of calls, so a short run could exceed our share without any 429.
         Row::new(format!("{what}, the gate's share of VM reads"), format!("{share:.1}%")).target("20%", share <= 20.0),
         busiest_vm(&lab, GATE, &what),
     ])

@@ -1,4 +1,4 @@
-//! `cargo measure`: what the release binary costs in the lab, each figure beside its baseline and its target.
+//! `cargo measure`: measures the release binary in the lab, and prints each result beside its baseline and its target.
 
 mod backlog;
 mod budget;
@@ -25,10 +25,10 @@ use lab::programs::{Profile, product};
 struct Arguments {
     /// What to measure. The default is everything.
     names: Vec<Measure>,
-    /// Run at this per cent of the stated sizes, for a quick look. The targets are meant for 100.
+    /// Run at this percentage of the stated sizes, for a quick check. The targets apply to 100.
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u8).range(1..=100))]
     size: u8,
-    /// Sweep until the last leaked NIC is gone (25 minutes), and do not derive that time from the rate.
+    /// Sweep until the last leaked NIC is gone (25 minutes), instead of estimating that time from the rate.
     #[arg(long)]
     whole: bool,
 }
@@ -37,13 +37,13 @@ struct Arguments {
 enum Measure {
     /// The latency of a release through the API server.
     Release,
-    /// Reviews a second, sent directly.
+    /// Admission reviews per second, sent directly to the webhook.
     Reviews,
     /// The webhook's memory: idle, under load and under a flood.
     Memory,
     /// The memory and CPU time of one sweep of 5,000 nodes.
     Sweep,
-    /// The same with 250 IP configurations on each of 500 NICs.
+    /// The memory of the same sweep with 250 IP configurations on each of 500 NICs.
     WideNics,
     /// 10,000 creates that never end, while Azure never answers.
     Soak,
@@ -53,17 +53,17 @@ enum Measure {
     MassRelease,
     /// 1,000 leaked NICs.
     LeakedNics,
-    /// 300 stuck claims.
+    /// 300 stuck NodeClaims.
     StuckClaims,
 }
 
 impl Measure {
-    /// These count calls and minutes and not CPU time, so they run side by side.
+    /// These benchmarks measure calls and minutes, not CPU time, so they can run concurrently.
     fn mostly_waits(self) -> bool {
         matches!(self, Self::Calls | Self::LeakedNics | Self::StuckClaims | Self::Soak)
     }
 
-    /// Prints its figures, and returns whether every target holds.
+    /// Prints the results, and returns whether every target is met.
     async fn run(self, bench: &Bench) -> bool {
         let started = Instant::now();
         let rows = match self {
@@ -81,7 +81,7 @@ impl Measure {
         println!("\n{self:?}, in {} s, at a load average of {}", started.elapsed().as_secs(), report::load());
         match &rows {
             Ok(rows) => println!("{}", report::table(rows)),
-            Err(error) => eprintln!("cannot measure it: {error:#}"),
+            Err(error) => eprintln!("the measurement failed: {error:#}"),
         }
         rows.is_ok_and(|rows| rows.iter().all(|row| row.holds))
     }
@@ -94,7 +94,7 @@ pub struct Bench {
 }
 
 impl Bench {
-    /// With a control plane of its own, so that no figure depends on what ran before.
+    /// A lab with its own control plane, so that no result depends on what ran before.
     pub async fn lab(&self) -> Result<Lab> {
         Lab::builder(&self.binary).fresh().start().await
     }
@@ -110,7 +110,7 @@ async fn main() -> Result<ExitCode> {
         return serving.await.map(|()| ExitCode::SUCCESS);
     }
     let Arguments { names, size, whole } = Arguments::parse();
-    let bench = Bench { binary: product(Profile::Release)?, percent: size.into(), whole };
+    let bench = Bench { binary: product(Profile::Dist)?, percent: size.into(), whole };
     let chosen = Measure::value_variants().iter().filter(|measure| names.is_empty() || names.contains(measure));
     let (waiting, busy): (Vec<Measure>, Vec<_>) = chosen.partition(|measure| measure.mostly_waits());
     println!("{}", report::machine());

@@ -1,4 +1,4 @@
-//! What the resident processes hold: idle, under load, under a flood, and after a soak.
+//! The memory use of the long-running processes: idle, under load, under a flood of requests, and after a soak test.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ pub async fn webhook(bench: &Bench) -> Result<Vec<Row>> {
     let fleet = Fleet::new("default", size, Stage::Ready);
     let small = lab.gate()?.serve().await?.process.usage()?;
     fleet.create(&lab).await?;
-    // The dearest way to start: it lists every Node to find its resource group.
+    // The most expensive way to start: the gate lists every Node to discover the node resource group.
     let (gate, no_op) = (lab.gate()?.discovering().serve().await?, no_op::start(&lab).await?);
     let requests = releases(&fleet);
     tokio::time::sleep(SETTLES_IN).await;
@@ -44,15 +44,15 @@ pub async fn webhook(bench: &Bench) -> Result<Vec<Row>> {
             .target("20 MiB", resident_mib <= 20.0)
     };
     Ok(vec![
-        idle("Webhook idle, told its resource group".into(), small),
-        idle(format!("Webhook idle, having found it among {size} Nodes"), ours.0),
+        idle("Webhook idle, resource group configured".into(), small),
+        idle(format!("Webhook idle, resource group discovered from {size} Nodes"), ours.0),
         Row::memory(format!("Webhook peak, {size} VMs on {CONNECTIONS} connections"), ours.1, 64.0)
             .beside(no_op(theirs.1)),
         Row::memory("Webhook peak, flooded past every limit", gate.process.usage()?.peak_mib, 96.0),
     ])
 }
 
-/// Fills the table of connections with stalled requests, and meanwhile the budget for large bodies.
+/// Uses up the gate's connection limit with stalled requests, and then also its memory limit for large bodies.
 async fn flood(dialer: &Dialer, connections: usize) {
     let unfinished = |sent: usize| [line::head(7 << 20, 10), vec![b' '; sent]].concat();
     let (small, large) = (unfinished(32 << 10), unfinished((7 << 20) - 1));
@@ -70,7 +70,7 @@ pub async fn soak(bench: &Bench) -> Result<Vec<Row>> {
 
     let row = |what: &str, read: fn(&Level) -> f64, spare: f64| {
         let (idle, busy, after) = (read(&soak.idle), read(&soak.busy), read(&soak.after));
-        Row::new(format!("After the soak: {what}"), format!("{after:.1}, from {busy:.1}").replace(".0", ""))
+        Row::new(format!("After the soak: {what}"), format!("{after:.1}, busy: {busy:.1}").replace(".0", ""))
             .beside(format!("idle: {idle:.1}").replace(".0", ""))
             .target(if spare > 0.0 { format!("idle + {spare}") } else { "idle".into() }, after <= idle + spare)
     };

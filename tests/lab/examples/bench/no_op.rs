@@ -1,5 +1,5 @@
-//! The baseline: a webhook that reads a review's uid and allows it, on the gate's stack of rustls, hyper and axum.
-//! It is this program, started again, so that it has a process of its own as the gate has.
+//! The baseline: a webhook that reads a review's uid and allows the request. Like the gate, it uses rustls, hyper and
+//! axum. The benchmark starts a second copy of itself as this webhook, so that the baseline also has its own process.
 
 use std::env;
 use std::process::Command;
@@ -36,7 +36,7 @@ pub async fn start(lab: &Lab) -> Result<NoOp> {
     Ok(NoOp { process, url })
 }
 
-/// The server, if this process was started to be it.
+/// The no-op server, if this process was started as the baseline webhook.
 pub fn from_env() -> Option<impl Future<Output = Result<()>>> {
     let pair = Pair { certificate: env::var(CERTIFICATE).ok()?, key: env::var(KEY).ok()? };
     Some(serve(env::var(ADDRESS).ok()?, pair))

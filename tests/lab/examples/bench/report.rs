@@ -1,4 +1,4 @@
-//! Figures, and how they are printed.
+//! Measurements, and how they are printed.
 
 use std::fs;
 
@@ -32,7 +32,7 @@ impl Row {
 
 pub fn table(rows: &[Row]) -> Table {
     let mut table = Table::new();
-    table.load_preset(presets::ASCII_MARKDOWN).set_header(["What", "Figure", "Baseline", "Target", "Holds"]);
+    table.load_preset(presets::ASCII_MARKDOWN).set_header(["What", "Result", "Baseline", "Target", "Met"]);
     for Row { what, figure, baseline, target, holds } in rows {
         table.add_row([what.as_str(), figure, baseline, target, if *holds { "yes" } else { "NO" }]);
     }

@@ -1,4 +1,4 @@
-//! The gate's speed beside a webhook that does nothing. Their samples alternate, so that noise falls on both.
+//! The gate's speed compared with a webhook that does nothing. Their samples alternate, so that noise affects both.
 
 use std::time::{Duration, Instant};
 
@@ -18,7 +18,7 @@ use crate::{Bench, no_op};
 const ROUND: Duration = Duration::from_millis(500);
 const CONNECTIONS: usize = 16;
 
-/// Registers both with the same rules and conditions, each for the claims of one pool.
+/// Registers both webhooks with the same rules and conditions, each for the NodeClaims of one NodePool.
 async fn register(lab: &Lab, webhooks: [(&Fleet, &str); 2]) -> Result<()> {
     lab.register(webhooks[0].1, Registration::Enforcing).await?;
     let registered = lab.kube.get(Kind::WebhookConfiguration, WEBHOOK_CONFIGURATION).await?;
@@ -42,12 +42,12 @@ pub async fn through_the_api_server(bench: &Bench) -> Result<Vec<Row>> {
     try_join_all(fleets.iter().map(|fleet| fleet.create(&lab))).await?;
     register(&lab, [(&fleets[0], &gate.url), (&fleets[1], &no_op.url)]).await?;
 
-    // A dry run passes admission and can be repeated. It also leaves out etcd's write, which would flatter the ratio.
+    // A dry run passes admission and can be repeated. It also skips etcd's write, which would hide the gate's cost.
     let paths = fleets.map(|fleet| format!("{}?dryRun=All", lab.kube.path(Kind::Claim, &fleet.worker(0).claim)));
     let (release, mut samples) = (json!({ "metadata": { "finalizers": null } }), [Vec::new(), Vec::new()]);
     let (warm_up, count) = (100, bench.scaled(3000));
     for _ in 0..warm_up + count {
-        // In a random order, or the API server's periodic work could keep falling on the same one.
+        // The order is random, so that the API server's periodic work does not always slow the same webhook.
         let first = fastrand::usize(..2);
         for side in [first, 1 - first] {
             let sent = Instant::now();
@@ -67,7 +67,7 @@ pub async fn through_the_api_server(bench: &Bench) -> Result<Vec<Row>> {
     Ok([("p50", 0.5, 1.1), ("p99", 0.99, 1.25)].map(row).into())
 }
 
-/// Sends `requests` in turn on so many connections for `time`, and returns how many were answered.
+/// Sends `requests` in turn on `connections` connections for `time`, and returns how many were answered.
 pub async fn load(dialer: &Dialer, requests: &[Vec<u8>], connections: usize, time: Duration) -> Result<usize> {
     let until = Instant::now() + time;
     let connection = async |first: usize| {
@@ -106,7 +106,7 @@ pub async fn direct(bench: &Bench) -> Result<Vec<Row>> {
 
     let sides = |figure: usize| [0, 1].map(|side| median(rounds.iter().map(|round| round[side][figure])));
     let ([rate, their_rate], [cpu, their_cpu]) = (sides(0), sides(1));
-    let what = format!("Reviews a second, {:.1} KB each", requests[0].len() as f64 / 1e3);
+    let what = format!("Reviews per second, {:.1} KB each", requests[0].len() as f64 / 1e3);
     Ok(vec![
         Row::new(what, format!("{rate:.0} ({:.2}x), {cpu:.0} us of CPU each", rate / their_rate))
             .beside(format!("no-op webhook: {their_rate:.0}, {their_cpu:.0} us"))

@@ -11,7 +11,7 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 use crate::report::Row;
 
 pub const VM_READS: f64 = 8000.0;
-/// The limits that a subscription shares, and their refill in a minute.
+/// The rate limits that all callers in a subscription share, and how many calls each allows per minute.
 const SHARED: [(&str, &[Op], f64); 5] = [
     ("VM reads", &[Op::GetVm], VM_READS),
     ("VM lists", &[Op::ListVms], 300.0),
@@ -54,7 +54,7 @@ impl<'a> CronJob<'a> {
         Ok(sweep)
     }
 
-    /// Its largest share of any shared limit, over as many minutes as it has run.
+    /// The reaper's share of each shared rate limit, averaged over the minutes that the CronJob has run.
     pub fn share(&self, what: &str) -> Row {
         let calls = self.lab.azure.calls(&Calls::guard());
         let shares = SHARED.map(|(name, ops, refill)| {

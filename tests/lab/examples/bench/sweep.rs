@@ -15,13 +15,13 @@ use crate::Bench;
 use crate::report::{Row, median};
 
 const RUNS: usize = 3;
-/// What people run today to find stuck claims.
+/// What people run today to find stuck NodeClaims.
 const PIPELINE: &str = r#"set -o pipefail
 "$0" get nodeclaims,nodes -o json | jq -c '[(.items | length), (.items[] | select(.metadata.deletionTimestamp) | .metadata.name)]'"#;
 
 async fn cluster(bench: &Bench, size: usize) -> Result<Lab> {
     let lab = bench.lab().await?;
-    // Every run takes an inventory here, which a schedule would have spaced out.
+    // Throttling is off because every run here reads Azure's lists. On a schedule, those reads would be further apart.
     lab.azure.state().behaviour.throttles = false;
     Fleet::new("default", size, Stage::Ready).create(&lab).await?;
     Ok(lab)
@@ -85,7 +85,7 @@ pub async fn wide_nics(bench: &Bench) -> Result<Vec<Row>> {
     let (size, wide) = (bench.scaled(5000), bench.scaled(500));
     let lab = cluster(bench, size).await?;
     let narrow = sweep(&lab).await?;
-    // Next to each other, so that whole pages have nothing else.
+    // These NICs are adjacent in the list, so that some pages contain only NICs with 250 IP configurations.
     for worker in Fleet::new("default", wide, Stage::Ready).workers() {
         lab.azure.state().nics.get_mut(&worker.vm).into_iter().for_each(|nic| nic.ip_configurations = 250);
     }

@@ -1,4 +1,4 @@
-//! What has become of one node, as the API server and the simulator tell it.
+//! The state of one node, as read from the API server and the simulator.
 
 use anyhow::Result;
 use lab::azure::Provisioning;
@@ -9,7 +9,7 @@ pub struct Facts {
     pub node: Option<Object>,
     pub vm: Option<Provisioning>,
     pub has_nic: bool,
-    /// How many other claims have a registered Node.
+    /// How many other NodeClaims have a registered Node.
     pub replacements: usize,
     pub pollers: usize,
 }
@@ -50,9 +50,9 @@ impl Facts {
             ("NodeClaim", object(&self.claim).into()),
             ("Node", object(&self.node).into()),
             ("VM", vm),
-            ("NIC", if self.has_nic { "holds an address" } else { "none" }.into()),
+            ("NIC", if self.has_nic { "uses an IP" } else { "none" }.into()),
             ("New nodes", self.replacements.to_string()),
-            ("Pollers", self.pollers.to_string()),
+            ("VMs polled", self.pollers.to_string()),
         ]
     }
 }

@@ -1,4 +1,4 @@
-//! How each incident comes about, and when it is over.
+//! How each incident is set up, and when it counts as resolved.
 
 use std::time::Duration;
 
@@ -29,15 +29,15 @@ impl Incident {
 
     pub fn title(self) -> &'static str {
         match self {
-            Self::StrippedFinalizer => "A script strips the finalizers of a node that still runs a database",
+            Self::StrippedFinalizer => "A script removes the finalizers of a node that still runs a database",
             Self::StuckClaim => "The VM is gone, but Karpenter does not understand Azure's 404",
-            Self::RestartMidCreate => "Karpenter restarts in the middle of a create, and never bootstraps the VM",
-            Self::EndlessCreate => "An Azure create never ends",
-            Self::LeakedNic => "A create is refused for quota, and leaves its NIC reserved",
+            Self::RestartMidCreate => "Karpenter restarts while Azure creates a VM, and never bootstraps the VM",
+            Self::EndlessCreate => "Azure never finishes creating a VM",
+            Self::LeakedNic => "Azure refuses a VM for lack of quota, and the VM's NIC is left behind",
         }
     }
 
-    /// Only in this mode does a node need Karpenter to be there when its VM is ready.
+    /// Only in `BootstrappingClient` mode does a node need Karpenter to be running when its VM is ready.
     pub fn mode(self) -> Mode {
         if matches!(self, Self::RestartMidCreate) { Mode::BootstrappingClient } else { Mode::Scriptless }
     }
@@ -66,7 +66,7 @@ impl Incident {
             Self::RestartMidCreate => {
                 let worker = scale_up(lab, Create::Hangs).await?;
                 let launched = async || Ok(lab.kube.get(Kind::Claim, &worker.claim).await?.is("Launched"));
-                lab.until("the claim is launched", launched).await?;
+                lab.until("the NodeClaim is launched", launched).await?;
                 lab.karpenter.restart();
                 lab.azure.state().end_create(&worker.vm, None);
                 worker
@@ -91,7 +91,7 @@ impl Incident {
     }
 }
 
-/// Has Karpenter start on one node, whose create goes this way.
+/// Makes Karpenter start creating one node. `create` sets the outcome in Azure.
 async fn scale_up(lab: &Lab, create: Create) -> Result<Worker> {
     lab.azure.state().next_creates.push_back(create);
     lab.karpenter.demand("default", 1);

@@ -1,4 +1,4 @@
-//! `cargo demo --keep`: a cluster with standing incidents, for a person to try things on.
+//! `cargo demo --keep`: a cluster with unresolved incidents, for a person to try commands on.
 
 use std::path::Path;
 
@@ -24,11 +24,11 @@ pub async fn run(binary: &Path) -> Result<()> {
 
     println!(
         "
-A cluster is running, with the gate enforcing, Karpenter stopped and some incidents standing.
+A cluster with some unresolved incidents is running. The gate is in enforce mode, and Karpenter is stopped.
 
 {exports}
 
-In another shell, set those variables and try it:
+In another shell, load those variables and try these commands:
 
   . {}
   kubectl get nodeclaims,nodes
@@ -36,9 +36,9 @@ In another shell, set those variables and try it:
   nodeclaim-guard status
   nodeclaim-guard explain default-drain
   nodeclaim-guard release --all --grace 2s
-  nodeclaim-guard reap --mode enforce --grace 0s    # it acts on what it sees for the second time
+  nodeclaim-guard reap --mode enforce --grace 0s    # run it twice: only the second run acts
 
-Ctrl-C ends it, and leaves nothing behind.",
+Press Ctrl-C to stop the cluster and remove its files.",
         quote(&file.to_string_lossy())
     );
     Ok(tokio::signal::ctrl_c().await?)

@@ -18,10 +18,10 @@ use crate::facts::Facts;
 use crate::incident::Incident;
 
 const INTRODUCTION: &str = "\
-Each incident is played in two clusters at once, without and with nodeclaim-guard.
+Each incident runs in two clusters at once, without and with nodeclaim-guard.
 The API servers and the guard's binary are real. Azure and Karpenter are simulated,
 and the guard's waits are shortened from minutes to seconds. Karpenter's own
-timeouts and collectors, which take up to 15 minutes, do not come round meanwhile.";
+timeouts and garbage collectors take up to 15 minutes, so they do not run here.";
 
 /// The cluster without the guard gets at least this long to recover by itself.
 const FAIR_CHANCE: Duration = Duration::from_secs(5);
@@ -30,7 +30,7 @@ const FAIR_CHANCE: Duration = Duration::from_secs(5);
 #[derive(Parser)]
 #[command(bin_name = "cargo demo")]
 struct Arguments {
-    /// Afterwards, leave a cluster with standing incidents running until Ctrl-C.
+    /// Afterwards, leave a cluster with unresolved incidents running until Ctrl-C.
     #[arg(long)]
     keep: bool,
 }
@@ -42,9 +42,9 @@ async fn main() -> Result<()> {
     println!("{INTRODUCTION}");
     for (number, incident) in (1..).zip(Incident::ALL) {
         println!("\n{number}. {}", incident.title());
-        play(incident, &binary).await.with_context(|| format!("incident {number} did not go as it should"))?;
+        play(incident, &binary).await.with_context(|| format!("incident {number} did not go as expected"))?;
     }
-    println!("\nAll five did their harm without the guard, and none with it.");
+    println!("\nAll five incidents caused harm without the guard, and none did with the guard.");
     if arguments.keep {
         keep::run(&binary).await?;
     }
@@ -73,8 +73,8 @@ async fn play(incident: Incident, binary: &Path) -> Result<()> {
 
     let (without, with) = tokio::try_join!(Facts::read(&bare, &left.worker), Facts::read(&guarded, &right.worker))?;
     println!("{}", side_by_side(start.elapsed(), &without, &with, &right.guard_said));
-    ensure!(incident.is_over(&with), "it came back in spite of the guard");
-    ensure!(!incident.is_over(&without), "it did no harm without the guard");
+    ensure!(incident.is_over(&with), "the incident came back in the cluster with the guard");
+    ensure!(!incident.is_over(&without), "the incident caused no harm in the cluster without the guard");
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! The call log, and the filter that selects calls from it or for a fault.
+//! The call log, and the filter that selects calls from the log or for fault injection.
 
 use std::time::Instant;
 
@@ -10,15 +10,15 @@ use super::route::Op;
 #[derive(Clone, Debug)]
 pub struct Call {
     pub at: Instant,
-    /// Whose token or client ID came with it, valid or not.
+    /// The identity whose token or client ID the call carried, whether or not the credential was valid.
     pub identity: Option<String>,
     pub op: Op,
     pub method: Method,
-    /// With its query.
+    /// Includes the query string.
     pub path: String,
-    /// The resource that it is about, in lower case; empty for a list.
+    /// The name of the resource that the call addresses, in lower case. Empty for a list.
     pub name: String,
-    /// `None` while, or because, no answer was sent.
+    /// `None` if no response has been sent.
     pub status: Option<u16>,
 }
 
@@ -39,7 +39,7 @@ impl Calls {
         Self::default()
     }
 
-    /// The product's calls: everybody's but Karpenter's.
+    /// The product's calls: the calls of every identity except Karpenter's.
     pub fn guard() -> Self {
         Self { not_karpenter: true, ..Self::default() }
     }
@@ -48,7 +48,7 @@ impl Calls {
         Self { identity: Some(identity.into()), ..Self::default() }
     }
 
-    /// Only this operation, or these if repeated.
+    /// Selects only this operation. Call it again to select more operations.
     pub fn op(mut self, op: Op) -> Self {
         self.ops.push(op);
         self

@@ -15,16 +15,16 @@ use super::state::State;
 pub const KARPENTER: &str = "karpenter";
 /// The webhook's identity, with [`Role::gate`].
 pub const GATE: &str = "gate";
-/// The identity of every other command, with [`Role::reaper`].
+/// The identity of every command other than `webhook`, with [`Role::reaper`].
 pub const REAPER: &str = "reaper";
 
 #[derive(Clone, Debug)]
 pub struct Identity {
     pub client_id: String,
-    /// It follows from the name, so that output can be compared with a snapshot.
+    /// Derived from the identity's name, so that output is stable and can be compared with a snapshot.
     pub object_id: String,
     pub client_secret: String,
-    /// The one service account token that its federated credential accepts.
+    /// The only service account token that this identity's federated credential accepts.
     pub federated_token: String,
     pub role: Role,
 }
@@ -79,17 +79,17 @@ impl Directory {
 }
 
 impl State {
-    /// The identity of this name. One that did not exist is created, without any right.
+    /// Returns the identity with this name. A missing identity is created, with no permissions.
     pub fn identity(&mut self, name: &str) -> &mut Identity {
         self.directory.identities.entry(name.into()).or_insert_with(|| Identity::new(name, Role::default()))
     }
 
-    /// Makes every token issued so far an expired one.
+    /// Expires every token issued so far.
     pub fn expire_tokens(&mut self) {
         self.directory.tokens.values_mut().for_each(|token| token.expires = Timestamp::UNIX_EPOCH);
     }
 
-    /// Every access token, client secret and federated token: what no log may hold.
+    /// Every access token, client secret and federated token. None of them may appear in a log.
     pub fn secrets(&self) -> Vec<String> {
         let credentials = self.directory.identities.values().flat_map(|it| [&it.client_secret, &it.federated_token]);
         credentials.chain(self.directory.tokens.keys()).cloned().collect()
@@ -138,7 +138,7 @@ impl State {
         Ok(Reply::json(200, &body))
     }
 
-    /// The name of the identity that ARM takes the bearer of `token` for.
+    /// The name of the identity that `token` authenticates to ARM.
     pub(super) fn authenticate(&self, token: Option<&str>) -> Outcome<String> {
         let refuse = |code, message| Err(Reply::error(401, code, message));
         match token.map(|token| self.directory.tokens.get(token)) {

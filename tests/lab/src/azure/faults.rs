@@ -13,7 +13,7 @@ use crate::wait;
 
 #[derive(Clone, Debug)]
 pub enum Fault {
-    /// This answer instead. The call has no effect.
+    /// The call gets this response and has no effect.
     Answer {
         status: u16,
         headers: Vec<(String, String)>,
@@ -21,7 +21,7 @@ pub enum Fault {
     },
     /// Nothing happens until the injection is lifted. Then the call goes on.
     Hang,
-    /// The call takes effect, and its answer, stale by then, is sent when the injection is lifted.
+    /// The call takes effect at once, but its response is sent, stale, only when the injection is lifted.
     HoldAnswer,
     Delay(Duration),
     /// The connection ends halfway through the body.
@@ -44,7 +44,7 @@ impl Fault {
         Reply::throttled(retry_after_seconds).into()
     }
 
-    /// The page of a proxy or gateway.
+    /// An error page from a proxy or gateway.
     pub fn html(status: u16) -> Self {
         let body = "<!DOCTYPE html><html><body><h1>Our services aren't available right now</h1></body></html>".into();
         Reply { body, ..Reply::empty(status) }.header("content-type", "text/html").into()
@@ -57,7 +57,7 @@ impl From<Reply> for Fault {
     }
 }
 
-/// A fault that is in force. Dropping this leaves it so.
+/// An active fault. Dropping this handle does not end the fault.
 #[derive(Clone, Default)]
 pub struct Injection {
     hits: Arc<AtomicUsize>,
@@ -74,7 +74,7 @@ impl Injection {
         wait::until("a call meets the injected fault", async || Ok(self.hits() > 0)).await
     }
 
-    /// Ends the fault, and lets the calls that it holds go on.
+    /// Ends the fault, and lets the calls that it blocked continue.
     pub fn lift(&self) {
         self.lifted.cancel();
     }

@@ -1,4 +1,4 @@
-//! Azure's documented rate limits, as token buckets. All but ARM's own are shared between identities.
+//! Azure's documented rate limits, as token buckets. ARM's own limits are per identity, and all others are shared.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -40,12 +40,12 @@ struct Bucket {
 #[derive(Default)]
 pub(super) struct Limits {
     buckets: HashMap<(&'static str, String), Bucket>,
-    /// By identity, the calls that a shared limit has refused.
+    /// For each identity, how many of its calls a shared limit has throttled.
     pub crowded_out: HashMap<String, usize>,
 }
 
 impl Limits {
-    /// Charges a call to each bucket that it falls under. Returns the headers that tell what is left.
+    /// Charges a call to each bucket that applies. Returns the response headers that report the remaining calls.
     pub fn charge(&mut self, identity: &str, method: &Method, op: Op, name: &str) -> Outcome<Vec<(String, String)>> {
         let own = match *method {
             Method::GET => READS,

@@ -1,8 +1,8 @@
 //! A simulator of Azure Resource Manager and Entra ID, over HTTPS.
 //!
-//! It holds one subscription with one AKS cluster. It checks tokens, roles and api-versions, pages, throttles, mixes
-//! letter case and reserves NICs. [`Azure::state`] seeds and inspects it directly, [`Azure::inject`] breaks calls, and
-//! [`Azure::calls`] tells what was asked.
+//! The simulator holds one subscription with one AKS cluster. It checks tokens, roles and api-versions, splits lists
+//! into pages, throttles, mixes letter case and reserves NICs. [`Azure::state`] seeds and inspects it directly,
+//! [`Azure::inject`] makes calls fail, and [`Azure::calls`] returns the call log.
 
 mod api;
 mod calls;
@@ -41,7 +41,7 @@ use self::server::Shared;
 pub use self::state::{Behaviour, State};
 use crate::pki::Authority;
 
-/// A handle to the simulator, which runs until the last one is dropped.
+/// A handle to the simulator, which runs until the last handle is dropped.
 #[derive(Clone)]
 pub struct Azure {
     shared: Arc<Shared>,
@@ -75,12 +75,13 @@ impl Azure {
         &self.shared.entra_url
     }
 
-    /// Everything in the subscription, as of now. This takes a lock: hold one at a time, and none across an `await`.
+    /// The current state of the subscription. This takes a lock: hold only one at a time, and never across an `await`.
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.shared.state()
     }
 
-    /// Answers `calls` with `fault` until the injection is lifted or used up. The earliest that matches applies.
+    /// Answers `calls` with `fault` until the injection is lifted or used up. If several injections match a call, the
+    /// earliest applies.
     pub fn inject(&self, calls: Calls, fault: Fault) -> Injection {
         self.shared.faults.lock().add(calls, fault)
     }

@@ -1,4 +1,4 @@
-//! The lab's scope, and the names, IDs and tags that Karpenter gives to things.
+//! The lab's subscription and resource groups, and the names, IDs and tags that Karpenter gives to resources.
 
 use sha2::{Digest, Sha256};
 
@@ -60,12 +60,12 @@ pub fn last_segment(id: &str) -> String {
     id.rsplit('/').next().unwrap_or_default().to_lowercase()
 }
 
-/// What a claim's VM, NIC, OS disk and Node are called when Karpenter makes them directly.
+/// The name of a NodeClaim's VM, NIC, OS disk and Node when Karpenter creates the VM without an AKS Machine.
 pub fn direct_vm_name(claim: &str) -> String {
     format!("aks-{claim}")
 }
 
-/// The claim's name, with its middle hashed if it is too long.
+/// The NodeClaim's name, with its middle hashed if it is too long.
 pub fn machine_name(claim: &str) -> String {
     const LONGEST: usize = 34;
     const HASH: usize = 6;
@@ -81,7 +81,7 @@ pub fn machine_vm_name(machine: &str) -> String {
     format!("aks-{MACHINES_POOL}-{machine}-31415926-vm")
 }
 
-/// The tags on what this cluster's Karpenter makes. A standalone claim has no `pool`.
+/// The tags on the resources that this cluster's Karpenter creates. A standalone NodeClaim has no `pool`.
 pub fn karpenter_tags(pool: Option<&str>) -> Tags {
     let tags = [(CLUSTER_TAG, Some(CLUSTER)), ("compute.aks.billing", Some("linux")), (NODE_POOL_TAG, pool)];
     tags.into_iter().filter_map(|(key, value)| Some((key.into(), value?.into()))).collect()

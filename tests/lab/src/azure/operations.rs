@@ -1,11 +1,11 @@
-//! Long-running operations. They complete when the state is next looked at, so nothing ticks.
+//! Long-running operations. They complete the next time the state is read, so no background timer is needed.
 
 use std::time::{Duration, Instant};
 
 use super::resources::{Failure, Power, Provisioning};
 use super::state::State;
 
-/// How the create of a VM or Machine goes.
+/// The outcome of creating a VM or Machine.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Create {
     Succeeds,
@@ -20,7 +20,7 @@ pub enum Create {
     Refused,
 }
 
-/// How the delete of a VM or Machine goes.
+/// The outcome of deleting a VM or Machine.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Delete {
     Succeeds,
@@ -71,7 +71,7 @@ impl Operations {
         self.statuses.get(id)
     }
 
-    /// Starts `work`, which never ends without a `time`.
+    /// Starts `work`. If `time` is `None`, the operation never ends.
     pub fn begin(&mut self, work: Work, time: Option<Duration>, failure: Option<Failure>) -> usize {
         let id = self.statuses.len();
         self.statuses.push(Status::InProgress);
@@ -86,7 +86,7 @@ impl Operations {
         }
     }
 
-    /// A delete overtakes the create of the same VM or NIC.
+    /// Cancels the matching operations, as Azure does when a delete arrives during the create of the same VM or NIC.
     pub fn preempt(&mut self, matching: impl Fn(&Work) -> bool) {
         let reason = Failure::new("OperationPreempted", "A more recent operation has preempted this one.");
         self.cut_short(&Status::Canceled(reason), matching);
@@ -94,7 +94,7 @@ impl Operations {
 }
 
 impl State {
-    /// Ends the hanging create of a VM now: well, or with `failure`.
+    /// Ends a VM's hanging create at once. The create succeeds unless `failure` is given.
     pub fn end_create(&mut self, vm: &str, failure: Option<Failure>) {
         for operation in &mut self.operations.running {
             if matches!(&operation.work, Work::Create(instance) if instance.vm.eq_ignore_ascii_case(vm)) {

@@ -10,7 +10,7 @@ use super::resources::{Disk, Machine, Nic, Provisioning, ScaleSet, Tags, Vm};
 use super::state::State;
 use crate::cluster::merge;
 
-/// Writes one resource. The spelling depends on its name alone, so that a failing test fails again.
+/// Renders one resource. The letter case depends only on the resource's name, so that test failures are reproducible.
 pub(super) struct Pen<'a> {
     state: &'a State,
     turn: Cell<usize>,

@@ -1,4 +1,4 @@
-//! An answer of ARM or Entra, before it is put on the wire.
+//! A response of ARM or Entra ID, before it is sent.
 
 use serde_json::{Value, json};
 
@@ -9,7 +9,7 @@ pub struct Reply {
     pub body: String,
 }
 
-/// Either side is sent; `Err` only lets `?` end a call early.
+/// Both `Ok` and `Err` are sent as the response. `Err` only exists so that `?` can end a call early.
 pub type Outcome<T = Reply> = Result<T, Reply>;
 
 impl Reply {
@@ -25,7 +25,7 @@ impl Reply {
         Self::json(status, &json!({ "error": { "code": code, "message": message.as_ref() } }))
     }
 
-    /// Compute's form, which lacks the `error` wrapper.
+    /// An error in the Compute API's format, which lacks the `error` wrapper.
     pub fn throttled(retry_after_seconds: u64) -> Self {
         let body = json!({ "code": "OperationNotAllowed", "message": "Too many requests have been received." });
         Self::json(429, &body).header("retry-after", retry_after_seconds)

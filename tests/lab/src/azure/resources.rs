@@ -11,7 +11,7 @@ use super::names::{self, guid};
 
 pub type Tags = BTreeMap<String, String>;
 
-/// The outcome of the last operation on a resource, which says nothing of its health.
+/// The outcome of the last operation on a resource. It says nothing about the resource's health.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Provisioning {
     Creating,
@@ -30,7 +30,7 @@ pub enum Power {
     Deallocated,
 }
 
-/// What it takes for a running VM's kubelet to register a Node.
+/// What must happen before a running VM's kubelet registers a Node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Boot {
     ByItself,
@@ -58,7 +58,7 @@ impl Failure {
 #[derive(Clone, Debug)]
 pub struct Vm {
     pub name: String,
-    /// `vmId`, which tells VMs of one name apart.
+    /// `vmId`, which distinguishes VMs that have the same name.
     pub incarnation: String,
     pub tags: Tags,
     pub size: String,
@@ -69,7 +69,7 @@ pub struct Vm {
     pub extensions: Vec<String>,
     pub data_disks: Vec<String>,
     pub boot: Boot,
-    /// Merged into its JSON last.
+    /// A patch that is merged into the VM's JSON last.
     pub patch: Value,
 }
 
@@ -114,10 +114,10 @@ pub struct Nic {
     pub provisioning: Provisioning,
     /// The VM that it is attached to.
     pub vm: Option<String>,
-    /// No answer shows this, but for the refusal of a DELETE.
+    /// No GET shows the reservation. A client only sees that its DELETE is refused.
     pub reserved_until: Option<Instant>,
     pub ip_configurations: usize,
-    /// Merged into its JSON last, to make it a private endpoint's, say.
+    /// A patch that is merged into the NIC's JSON last, for example to make it the NIC of a private endpoint.
     pub patch: Value,
 }
 
@@ -148,7 +148,7 @@ pub struct Disk {
     pub size_gib: u32,
     /// The VM that it is attached to.
     pub vm: Option<String>,
-    /// Merged into its JSON last.
+    /// A patch that is merged into the disk's JSON last.
     pub patch: Value,
 }
 
@@ -159,7 +159,7 @@ impl Disk {
         Self { name, incarnation: guid(), tags, created, is_os_disk: true, size_gib: 128, vm: None, patch: json!({}) }
     }
 
-    /// An unattached data disk, as a user's volume is.
+    /// An unattached data disk, such as a user's volume.
     pub fn data(name: &str, tags: Tags) -> Self {
         Self { is_os_disk: false, ..Self::os(name, tags) }
     }
@@ -175,7 +175,7 @@ pub struct Machine {
     pub failure: Option<Failure>,
     /// The name of its VM, which need not exist.
     pub vm: String,
-    /// Merged into its JSON last.
+    /// A patch that is merged into the Machine's JSON last.
     pub patch: Value,
 }
 
@@ -193,7 +193,7 @@ impl Machine {
     }
 }
 
-/// A system pool's scale set. Its instances are in no list of VMs.
+/// A system pool's scale set. Its instances do not appear in any list of VMs.
 #[derive(Clone, Debug)]
 pub struct ScaleSet {
     pub name: String,

@@ -1,4 +1,4 @@
-//! Who may do what: roles, locks and the deny assignment.
+//! Authorization: roles, locks and the deny assignment.
 
 use anyhow::Result;
 use http::Method;
@@ -33,7 +33,7 @@ impl Role {
         Ok(serde_json::from_str(json)?)
     }
 
-    /// Reads VMs and Machines.
+    /// May read VMs and Machines.
     pub fn gate() -> Self {
         Self::new(&[
             "Microsoft.Compute/virtualMachines/read",
@@ -43,12 +43,12 @@ impl Role {
         ])
     }
 
-    /// Reads everything that a sweep looks at.
+    /// May read everything that a sweep reads.
     pub fn reader() -> Self {
         Self::gate().with(&["Microsoft.Compute/disks/read", "Microsoft.Network/networkInterfaces/read"])
     }
 
-    /// Reads and deletes everything that a sweep looks at.
+    /// May read and delete everything that a sweep reads.
     pub fn reaper() -> Self {
         Self::reader().with(&[
             "Microsoft.Compute/virtualMachines/delete",
@@ -79,7 +79,7 @@ fn glob(pattern: &str, text: &str) -> bool {
     text.strip_prefix(head).is_some_and(|rest| (0..=rest.len()).any(|skip| glob(tail, &rest[skip..])))
 }
 
-/// Whether the resource ID `id` is `scope` or lies below it.
+/// Whether the resource ID `id` is `scope` or is inside `scope`.
 fn within(id: &str, scope: &str) -> bool {
     format!("{id}/").to_lowercase().starts_with(&format!("{scope}/").to_lowercase())
 }
@@ -120,8 +120,8 @@ impl State {
         self.denied_resources.iter().cloned().chain(self.deny_assignment.then(|| group_id(NODE_GROUP)))
     }
 
-    /// Answers the three lists of `Microsoft.Authorization`, with what applies above, at or below their scope.
-    /// `$filter=atScope()` leaves out what is below.
+    /// Answers the three list calls of `Microsoft.Authorization` with the entries above, at or below the requested
+    /// scope. `$filter=atScope()` leaves out the entries below.
     pub(super) fn list_rights(&mut self, identity: &str, request: &Request) -> Reply {
         let path = request.path.to_lowercase();
         let scope = path.split("/providers/microsoft.authorization").next().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Tells from a method and a path which operation is meant, and what that operation requires.
+//! Maps an HTTP method and path to an operation, and says what that operation requires.
 
 use http::Method;
 
@@ -45,7 +45,7 @@ impl Op {
         matches!(self, Self::ListVms | Self::ListNics | Self::ListDisks | Self::ListScaleSets | Self::ListMachines)
     }
 
-    /// The resource type, and the verb that together with it is the role action. Some operations need no right.
+    /// The resource type and the verb that together form the role action. Some operations need no permission.
     pub(super) fn action(self) -> Option<(&'static str, &'static str)> {
         Some(match self {
             Self::ListVms | Self::GetVm => (VMS, "read"),
@@ -89,7 +89,7 @@ impl Op {
     }
 }
 
-/// A path taken apart, in lower case.
+/// A parsed path, in lower case.
 #[derive(Clone, Debug)]
 pub(super) struct Route {
     pub op: Op,
@@ -97,7 +97,7 @@ pub(super) struct Route {
     pub group: String,
     /// The AKS cluster and its agent pool.
     pub pool: Option<(String, String)>,
-    /// The resource's name, if the operation is on one.
+    /// The resource's name, if the operation addresses a single resource.
     pub name: String,
 }
 

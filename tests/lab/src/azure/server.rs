@@ -1,4 +1,4 @@
-//! The HTTPS side of the simulator: logs each call, applies faults, and puts answers on the wire.
+//! The simulator's HTTPS server: logs each call, applies faults and sends the responses.
 
 use std::collections::HashMap;
 use std::io;
@@ -50,7 +50,7 @@ pub(super) struct Request {
     pub route: Route,
     pub token: Option<String>,
     pub json: Value,
-    /// The query of a call to ARM, or the form of one to Entra.
+    /// The query parameters of a call to ARM, or the form fields of a call to Entra ID.
     parameters: HashMap<String, String>,
 }
 
@@ -98,14 +98,14 @@ pub async fn serve(listener: TcpListener, origin: Origin, tls: TlsAcceptor, shar
     loop {
         while connections.try_join_next().is_some() {}
         let Ok((stream, _)) = listener.accept().await else {
-            // Out of file descriptors, most likely, until some connection ends.
+            // The process has most likely run out of file descriptors, and must wait for a connection to close.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
         let (tls, shared) = (tls.clone(), shared.clone());
         connections.spawn(async move {
             shared.connections.fetch_add(1, Ordering::Relaxed);
-            // Connections break on purpose here, from both ends.
+            // Connection errors are expected: tests break connections on purpose, from both ends.
             let _ = shared.converse(stream, origin, tls).await;
             shared.connections.fetch_sub(1, Ordering::Relaxed);
         });

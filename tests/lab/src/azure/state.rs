@@ -18,17 +18,17 @@ pub struct State {
     pub scale_sets: Table<ScaleSet>,
     /// The IDs of the resources and groups that have a `CanNotDelete` lock.
     pub locks: Vec<String>,
-    /// Node resource group lockdown: nobody but Karpenter may change anything there.
+    /// Node resource group lockdown: only Karpenter may change anything in that group.
     pub deny_assignment: bool,
-    /// The IDs of single resources in the node group that have a deny assignment of their own.
+    /// The IDs of single resources in the node resource group that have a deny assignment of their own.
     pub denied_resources: Vec<String>,
     /// The api-versions that ARM refuses and no longer lists.
     pub retired_api_versions: Vec<&'static str>,
     /// The api-versions that ARM has for every resource type, besides the usual ones.
     pub added_api_versions: Vec<&'static str>,
-    /// How the next creates of a VM or Machine go. After these, they succeed.
+    /// The outcomes of the next creates of a VM or Machine. Later creates succeed.
     pub next_creates: VecDeque<Create>,
-    /// How the next deletes of a VM or Machine go. After these, they succeed.
+    /// The outcomes of the next deletes of a VM or Machine. Later deletes succeed.
     pub next_deletes: VecDeque<Delete>,
     pub behaviour: Behaviour,
     pub(super) directory: Directory,
@@ -37,7 +37,7 @@ pub struct State {
     pub(super) arm_url: String,
 }
 
-/// Where Azure's documents are silent or its answers vary, the simulator can go either way.
+/// Switches for behaviour that Azure does not document, or that varies.
 #[derive(Clone, Debug)]
 pub struct Behaviour {
     /// How long a long-running operation takes when nothing goes wrong.
@@ -46,9 +46,9 @@ pub struct Behaviour {
     /// `ResourceNotFound` or `NotFound`, for a missing VM, NIC or disk.
     pub not_found_code: &'static str,
     pub page_size: usize,
-    /// Every list begins with a page that has a link and no items.
+    /// The first page of every list has a `nextLink` and no items.
     pub empty_first_page: bool,
-    /// A list that the caller has no right to read is empty, not refused.
+    /// A list that the caller may not read is returned empty, instead of being refused.
     pub unauthorized_lists_are_empty: bool,
     pub mixes_id_case: bool,
     pub mixes_tag_case: bool,
@@ -59,7 +59,7 @@ pub struct Behaviour {
     /// The only token audience that ARM accepts.
     pub audience: String,
     pub token_lifetime: Duration,
-    /// How far ahead Azure's `Date` header is.
+    /// How far Azure's `Date` header is ahead of the real time.
     pub clock_skew: SignedDuration,
 }
 
@@ -133,7 +133,7 @@ impl State {
         }
     }
 
-    /// The names of all VMs, NICs, disks and Machines, each after its type: `vm/aks-default-x7k2p`.
+    /// The names of all VMs, NICs, disks and Machines, each prefixed with its type: `vm/aks-default-x7k2p`.
     pub fn inventory(&self) -> Vec<String> {
         let tables = [
             ("disk", self.disks.names()),

@@ -1,4 +1,4 @@
-//! The simulator is as strict as the end-to-end tests rely on it being.
+//! Checks that the simulator is as strict as the end-to-end tests assume.
 
 use std::time::Duration;
 

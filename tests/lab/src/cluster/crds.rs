@@ -1,4 +1,4 @@
-//! Karpenter's CRDs: the real ones from `LAB_CRD_DIR`, or else minimal ones.
+//! Karpenter's CRDs: the real CRDs from `LAB_CRD_DIR` if it is set, and minimal CRDs otherwise.
 
 use std::path::Path;
 use std::{env, fs};

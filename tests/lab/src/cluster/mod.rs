@@ -1,4 +1,4 @@
-//! A small Kubernetes client that speaks plain JSON, and sees the warnings and refusals that tests assert on.
+//! A small Kubernetes client that uses plain JSON, and exposes the warnings and refusals that tests assert on.
 
 pub(crate) mod crds;
 mod kind;
@@ -18,7 +18,7 @@ pub(crate) use self::object::merge;
 pub use self::workload::PodBuilder;
 use crate::wait;
 
-/// Karpenter's finalizer, on claims and Nodes.
+/// Karpenter's finalizer, on NodeClaims and Nodes.
 pub const FINALIZER: &str = "karpenter.sh/termination";
 pub const NODE_POOL_LABEL: &str = "karpenter.sh/nodepool";
 pub const MACHINE_ANNOTATION: &str = "karpenter.azure.com/aks-machine-resource-id";
@@ -48,7 +48,7 @@ impl Answer {
     }
 }
 
-/// The API server said no. Errors of [`Kube`] downcast to this.
+/// The API server refused the request. Errors of [`Kube`] downcast to this type.
 #[derive(Debug)]
 pub struct Refusal {
     pub code: u16,
@@ -56,7 +56,7 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    /// The refusal that `result` must be.
+    /// Extracts the refusal from `result`. Any other result is an error.
     pub fn of<T: std::fmt::Debug>(result: Result<T>) -> Result<Self> {
         match result {
             Ok(answer) => anyhow::bail!("the API server did not refuse: {answer:?}"),
@@ -85,7 +85,8 @@ impl Kube {
     pub async fn connect(kubeconfig: Kubeconfig, version: ClaimVersion) -> Result<Self> {
         let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
         config.proxy_url = None;
-        // A 429 is how a budget refuses an eviction, and the caller must see it.
+        // The API server answers 429 when a PodDisruptionBudget refuses an eviction, and the caller must see that
+        // answer.
         config.default_retry = false;
         Ok(Self { client: config.try_into()?, version, namespace: "default".into() })
     }
@@ -150,12 +151,12 @@ impl Kube {
         self.patch(kind, name, json!({ "metadata": { "annotations": { key: value } } })).await
     }
 
-    /// Removes every finalizer, as people's scripts do.
+    /// Removes every finalizer, as clean-up scripts do.
     pub async fn strip_finalizers(&self, kind: Kind, name: &str) -> Result<Answer> {
         self.patch(kind, name, json!({ "metadata": { "finalizers": null } })).await
     }
 
-    /// Asks for deletion with no grace period. An object that is gone already is no error.
+    /// Requests deletion with no grace period. Succeeds if the object is already gone.
     pub async fn delete(&self, kind: Kind, name: &str) -> Result<()> {
         let path = format!("{}?gracePeriodSeconds=0", self.path(kind, name));
         found(self.send(Method::DELETE, &path, None).await).map(drop)
@@ -169,7 +170,7 @@ impl Kube {
         kind.collection(self.version, Some(&self.namespace))
     }
 
-    /// Any request. A `PATCH` is a merge patch.
+    /// Sends any request. A `PATCH` is sent as a merge patch.
     pub async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Answer> {
         let content_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
         let request = http::Request::builder().method(&method).uri(path).header(header::CONTENT_TYPE, content_type);
@@ -187,7 +188,8 @@ impl Kube {
 
     /// Waits until the API server acts on every change made so far to validating webhook configurations.
     ///
-    /// It learns of them in order, so we add one more, which refuses a marked ConfigMap, and wait for that refusal.
+    /// The API server applies these changes in order. So this adds one more webhook configuration, which refuses a
+    /// marked ConfigMap, and waits for that refusal.
     pub async fn admission_settled(&self) -> Result<()> {
         let name = format!("canary-{}", fastrand::u64(..));
         let canary = json!({

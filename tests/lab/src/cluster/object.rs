@@ -1,4 +1,4 @@
-//! A JSON document, with accessors for the fields of claims and Nodes.
+//! A JSON document, with accessors for the fields of NodeClaims and Nodes.
 
 use std::time::Duration;
 
@@ -54,7 +54,7 @@ impl Object {
         !self.text("/metadata/deletionTimestamp").is_empty()
     }
 
-    /// Of a claim or a Node.
+    /// The providerID of a NodeClaim or a Node.
     pub fn provider_id(&self) -> Option<&str> {
         [self.text("/status/providerID"), self.text("/spec/providerID")].into_iter().find(|id| !id.is_empty())
     }

@@ -15,7 +15,7 @@ fn claim_spec(version: ClaimVersion) -> Value {
     json!({ "nodeClassRef": class, "requirements": [{ "key": "kubernetes.io/os", "operator": "In", "values": ["linux"] }] })
 }
 
-/// A claim with no `pool` is a standalone one.
+/// A NodeClaim with no `pool` is a standalone one.
 pub fn claim(version: ClaimVersion, name: &str, pool: Option<&str>) -> Value {
     let mut labels = json!({ "node.kubernetes.io/instance-type": VM_SIZE });
     merge(&mut labels, json!({ NODE_POOL_LABEL: pool }));
@@ -40,7 +40,7 @@ pub fn node(name: &str, provider_id: &str) -> Value {
     })
 }
 
-/// The patch by which Karpenter makes a Node its own.
+/// The patch that Karpenter applies to a Node when it registers the Node.
 pub fn registration(version: ClaimVersion, claim: &Object) -> Value {
     let mut owner = Kind::Claim.type_meta(version);
     merge(&mut owner, json!({ "name": claim.name(), "uid": claim.text("/metadata/uid"), "blockOwnerDeletion": true }));

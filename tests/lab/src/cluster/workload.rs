@@ -1,4 +1,4 @@
-//! What keeps a Node from being drained: pods, budgets and volumes.
+//! The objects that block a Node's drain: pods, PodDisruptionBudgets and volumes.
 
 use anyhow::Result;
 use http::Method;
@@ -42,12 +42,12 @@ impl<'a> PodBuilder<'a> {
         self.with(json!({ "metadata": { "ownerReferences": [owner] } }))
     }
 
-    /// Karpenter's drain leaves it on the Node.
+    /// Makes a pod that Karpenter's drain does not evict.
     pub fn tolerant(self) -> Self {
         self.with(json!({ "spec": { "tolerations": [{ "key": "karpenter.sh/disrupted", "operator": "Exists" }] } }))
     }
 
-    /// It has no Node, because the scheduler found none that fits.
+    /// Makes a pod that has no Node, because the scheduler found no Node that fits.
     pub fn pending(self) -> Self {
         Self { phase: "Pending", ..self.with(json!({ "spec": { "nodeName": null } })) }
     }
@@ -56,7 +56,7 @@ impl<'a> PodBuilder<'a> {
         Self { phase: "Succeeded", ..self }
     }
 
-    /// Adds a PodDisruptionBudget of the pod's name that allows no eviction.
+    /// Adds a PodDisruptionBudget that has the pod's name and allows no eviction.
     pub fn under_budget(self) -> Self {
         Self { budget: true, ..self }
     }
@@ -89,7 +89,7 @@ impl Kube {
         self.create(Kind::NodePool, templates::node_pool(self.version, name)).await.map(drop)
     }
 
-    /// Deletes a pod gracefully. With no kubelet to confirm that it has stopped, it stays.
+    /// Deletes a pod gracefully. The pod stays `Terminating`, because no kubelet confirms that it has stopped.
     pub async fn stop_pod(&self, name: &str, grace_seconds: u32) -> Result<()> {
         let path = format!("{}?gracePeriodSeconds={grace_seconds}", self.path(Kind::Pod, name));
         self.send(Method::DELETE, &path, None).await.map(drop)
@@ -105,7 +105,7 @@ impl Kube {
         self.create(Kind::PersistentVolume, json!({ "metadata": { "name": name }, "spec": spec })).await.map(drop)
     }
 
-    /// Creates a VolumeAttachment of the volume's name.
+    /// Creates a VolumeAttachment that has the same name as the volume.
     pub async fn attach_volume(&self, volume: &str, node: &str) -> Result<()> {
         let spec = json!({ "attacher": DISK_DRIVER, "nodeName": node, "source": { "persistentVolumeName": volume } });
         self.create(Kind::VolumeAttachment, json!({ "metadata": { "name": volume }, "spec": spec })).await?;

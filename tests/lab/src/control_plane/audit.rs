@@ -24,7 +24,7 @@ pub struct AuditEvent {
     pub name: String,
     pub uri: String,
     pub code: u64,
-    /// What admission webhooks, among others, attached.
+    /// The audit annotations, which admission webhooks and other components attach.
     pub annotations: BTreeMap<String, String>,
 }
 

@@ -1,4 +1,4 @@
-//! etcd, and the few calls that the lab makes to it behind the API server's back.
+//! etcd, and the few calls that the lab makes to etcd directly, bypassing the API server.
 
 use std::path::Path;
 use std::process::Command;
@@ -21,8 +21,8 @@ impl Etcd {
     pub async fn start(dir: &Path) -> Result<Self> {
         let url = format!("http://127.0.0.1:{}", free_port()?);
         let mut command = Command::new(Program::Etcd.find().await?);
-        // As variables, because a version that does not know one ignores it.
-        command.env_clear().env("ETCD_UNSAFE_NO_FSYNC", "true");
+        // These settings are environment variables, not flags, because etcd ignores a variable that it does not know.
+        command.env_clear().envs(super::GO_SETTINGS).env("ETCD_UNSAFE_NO_FSYNC", "true");
         if std::env::consts::ARCH == "aarch64" {
             command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
         }
@@ -82,7 +82,8 @@ impl Etcd {
         self.call("txn", json!({ "success": entries.iter().map(put).collect::<Vec<_>>() })).await.map(drop)
     }
 
-    /// One revision for each key, as the API server does it: a watch that resumes within a revision misses the rest.
+    /// Deletes each key in its own revision, as the API server does. A watch that resumes in the middle of a revision
+    /// would miss the rest of that revision.
     pub async fn delete_prefix(&self, prefix: &str) -> Result<()> {
         let mut range = prefixed(prefix);
         range["keys_only"] = true.into();

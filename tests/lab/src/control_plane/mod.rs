@@ -43,7 +43,7 @@ pub struct ControlPlane {
 
 impl ControlPlane {
     async fn start(version: ClaimVersion) -> Result<Self> {
-        // Another process can take a port between our choosing it and the server's binding it.
+        // Another process can take a port after we choose it and before the server binds it.
         match Self::start_once(version).await {
             Err(error) if format!("{error:#}").contains("address already in use") => Self::start_once(version).await,
             started => started,
@@ -73,15 +73,16 @@ impl ControlPlane {
         self.api_server.lock().take();
     }
 
-    /// Starts the API server at the same address, in place of any that runs, and waits until it is ready.
+    /// Starts the API server at the same address, replacing any running API server, and waits until it is ready.
     pub async fn start_api_server(&self) -> Result<()> {
         self.stop_api_server();
-        // Cluster IPs are loopback addresses, so a webhook can listen on its Service's. The port makes them unique.
+        // Cluster IPs are loopback addresses, so that a webhook can listen on its Service's IP. The range is derived
+        // from the API server's port, so each control plane has its own range.
         let [high, low] = self.port.to_be_bytes();
         let services = Ipv4Addr::new(127, high, low, 0);
 
         let mut command = Command::new(Program::ApiServer.find().await?);
-        command.current_dir(self.dir.path()).env_clear().env("GOGC", "400");
+        command.current_dir(self.dir.path()).env_clear().envs(GO_SETTINGS);
         command.args(API_SERVER_FLAGS).args(audit::FLAGS).args([
             format!("--etcd-servers={}", self.etcd.url()),
             format!("--secure-port={}", self.port),
@@ -120,7 +121,7 @@ impl ControlPlane {
         Ok(path)
     }
 
-    /// Every request that anyone but the lab and the API server itself has completed during this lab.
+    /// Every request completed during this lab, except the requests of the lab and of the API server itself.
     pub fn audit_log(&self) -> Result<Vec<AuditEvent>> {
         self.audit.read()
     }
@@ -130,7 +131,8 @@ impl ControlPlane {
         Ok(Metrics(self.admin().await?.send(Method::GET, "/metrics", None).await?.body))
     }
 
-    /// Forgets etcd's history, which expires every page token and every resource version to watch from.
+    /// Compacts etcd's history, which expires every page token and every resource version that a watch could resume
+    /// from.
     pub async fn compact(&self) -> Result<()> {
         self.etcd.compact().await
     }
@@ -139,7 +141,7 @@ impl ControlPlane {
         &self.etcd
     }
 
-    /// Sets a claim's creation time, and its deletion time if it has one, which no API call can.
+    /// Sets a NodeClaim's creation time, and its deletion time if it has one. The Kubernetes API cannot change either.
     pub(crate) async fn backdate_claim(&self, name: &str, to: jiff::Timestamp) -> Result<()> {
         let backdate = |claim: &mut Value| {
             for field in ["/metadata/creationTimestamp", "/metadata/deletionTimestamp"] {
@@ -151,7 +153,8 @@ impl ControlPlane {
         self.etcd.edit(&format!("/registry/karpenter.sh/nodeclaims/{name}"), backdate).await
     }
 
-    /// A new client each time: its connections belong to the caller's runtime, which we may outlive.
+    /// Returns a new client each time, because a client's connections belong to the caller's runtime, and the control
+    /// plane may outlive that runtime.
     pub(crate) async fn admin(&self) -> Result<Kube> {
         let kubeconfig = self.kubeconfig_for(&self.certificate_login(LAB_USER, Some(ADMINS))?);
         Kube::connect(serde_json::from_value(kubeconfig)?, self.version).await
@@ -178,6 +181,9 @@ impl ControlPlane {
     }
 }
 
+/// These save CPU time, as several control planes share the machine's cores.
+const GO_SETTINGS: [(&str, &str); 2] = [("GOGC", "800"), ("GOMAXPROCS", "1")];
+
 const API_SERVER_FLAGS: &[&str] = &[
     "--bind-address=127.0.0.1",
     "--advertise-address=127.0.0.1",
@@ -189,10 +195,14 @@ const API_SERVER_FLAGS: &[&str] = &[
     "--service-account-issuer=https://kubernetes.default.svc",
     "--service-account-key-file=tls.crt",
     "--service-account-signing-key-file=tls.key",
-    // These wait for controllers: for a pod's service account, a new Node's taint, a volume's finalizer.
+    // These plugins need controllers, which the lab does not run, to create a pod's service account, and to remove a
+    // new Node's taint and a volume's finalizer.
     "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition,StorageObjectInUseProtection",
-    // The rest only saves CPU at the start.
+    // The remaining flags only save CPU time at start-up.
     "--enable-priority-and-fairness=false",
     "--profiling=false",
     "--watch-cache=false",
+    "--etcd-count-metric-poll-period=0",
+    "--runtime-config=autoscaling/v1=false,autoscaling/v2=false,certificates.k8s.io/v1=false",
+    "--runtime-config=flowcontrol.apiserver.k8s.io/v1=false,resource.k8s.io/v1=false",
 ];

@@ -1,4 +1,4 @@
-//! Starting an API server costs seconds of CPU and wiping one milliseconds, so labs hand theirs on.
+//! Labs reuse control planes: starting an API server takes seconds of CPU time, and wiping it takes milliseconds.
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -15,7 +15,7 @@ struct Pooled {
     clean: u64,
 }
 
-/// A control plane that one lab has to itself.
+/// A control plane that only one lab is using.
 pub struct Loan {
     pooled: Option<Pooled>,
     reusable: bool,
@@ -47,7 +47,7 @@ impl Loan {
 
 impl Pooled {
     async fn wiped(self) -> Result<Self> {
-        // More than one pass, in case a write of the last lab was still under way.
+        // Wipes more than once, in case a write of the previous lab was still in progress.
         let empty = async || Ok(self.plane.etcd.delete_newer_than(self.clean).await? == 0);
         wait::until("the control plane is empty", empty).await?;
         self.plane.admin().await?.admission_settled().await?;

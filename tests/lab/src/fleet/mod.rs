@@ -1,5 +1,5 @@
-//! Thousands of nodes at once, of the size that real ones have. They go straight into etcd, which takes seconds where
-//! the API server would take minutes.
+//! Seeds thousands of nodes of realistic size. The objects are written directly to etcd, which takes seconds where the
+//! API server would take minutes.
 
 mod objects;
 
@@ -23,11 +23,11 @@ pub enum Stage {
     Creating,
     /// Its Lease is dated an hour ahead, so that nothing has to renew it.
     Ready,
-    /// Claim and Node are deleting, the VM is gone and the heartbeat dead.
+    /// The NodeClaim and the Node are being deleted, the VM is gone and the heartbeat has stopped.
     Stuck,
 }
 
-/// Nodes of one pool that are all alike.
+/// Nodes of one NodePool that are all alike.
 #[derive(Clone, Debug)]
 pub struct Fleet {
     pub pool: &'static str,
@@ -48,7 +48,7 @@ impl Fleet {
         self.numbers.clone().map(|number| self.worker(number))
     }
 
-    /// The review that the API server sends when the finalizer comes off this claim. It has about 10 KB.
+    /// The review that the API server sends when this NodeClaim's finalizer is removed. Its size is about 10 KB.
     pub fn release(&self, worker: &Worker) -> Value {
         let old = objects::claim(self, worker);
         let mut new = old.clone();
@@ -81,7 +81,7 @@ impl Fleet {
         entries
     }
 
-    /// Puts its claims, Nodes and Leases into the cluster, and its VMs, NICs and disks into Azure.
+    /// Puts its NodeClaims, Nodes and Leases into the cluster, and its VMs, NICs and disks into Azure.
     pub async fn create(&self, lab: &Lab) -> Result<()> {
         for batch in self.workers().collect::<Vec<_>>().chunks(25) {
             for worker in batch.iter().filter(|_| self.stage != Stage::Stuck) {
@@ -99,7 +99,7 @@ impl Fleet {
         Ok(())
     }
 
-    /// Removes the whole pool from the cluster and from Azure, past every finalizer.
+    /// Removes the whole fleet from the cluster and from Azure, ignoring finalizers.
     pub async fn remove(&self, lab: &Lab) -> Result<()> {
         self.workers().for_each(|worker| lab.azure.state().remove_vm(&worker.vm));
         let (claims, nodes) = (format!("{}-", self.pool), names::direct_vm_name(&format!("{}-", self.pool)));
@@ -109,7 +109,7 @@ impl Fleet {
         Ok(())
     }
 
-    /// How many of its claims are left.
+    /// How many of its NodeClaims are left.
     pub async fn remaining(&self, lab: &Lab) -> Result<usize> {
         lab.control_plane().etcd().count_prefix(&format!("{CLAIMS}{}-", self.pool)).await
     }

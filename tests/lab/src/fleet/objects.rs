@@ -1,4 +1,5 @@
-//! Claims, Nodes and Leases with all that makes real ones large: labels, conditions, images and managed fields.
+//! NodeClaims, Nodes and Leases with the fields that make real objects large: labels, conditions, images and managed
+//! fields.
 
 use std::time::Duration;
 

@@ -21,7 +21,7 @@ use crate::azure::{CLUSTER, CLUSTER_GROUP, GATE, MACHINES_POOL, NODE_GROUP, REAP
 use crate::control_plane::ADMINS;
 use crate::process::{Output, Process};
 
-/// The Kubernetes user that the product is, unless it is given a kubeconfig. It may do anything.
+/// The Kubernetes user that the product runs as, unless it is given a kubeconfig. This user may do anything.
 pub const USER: &str = "nodeclaim-guard";
 
 /// How the product signs in to Azure.
@@ -49,7 +49,7 @@ pub struct Guard<'a> {
 }
 
 impl Lab {
-    /// The product with these arguments, and with the lab's scope in Karpenter's variables.
+    /// The product with these arguments, and with the lab's subscription and resource groups in Karpenter's variables.
     pub fn guard(&self, args: &[&str]) -> Guard<'_> {
         Guard {
             lab: self,
@@ -64,7 +64,7 @@ impl Lab {
 }
 
 impl Guard<'_> {
-    /// Sets a flag, in place of any value that it was set to before.
+    /// Sets a flag, replacing any earlier value.
     pub fn flag(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.flags.insert(name.into(), value.as_ref().into());
         self
@@ -166,7 +166,7 @@ impl Guard<'_> {
     fn sign_in(&self) -> Result<Vec<(&'static str, OsString)>> {
         let azure = &self.lab.azure;
         let identity = azure.state().identity(&self.identity).clone();
-        // Both are set whatever the credentials, so that no fallback can lead to the real Azure.
+        // Both variables are set for every kind of credentials, so that no fallback can reach the real Azure.
         let mut env = vec![
             ("NODECLAIM_GUARD_ARM_ENDPOINT", azure.arm_url().into()),
             ("AZURE_AUTHORITY_HOST", format!("{}/", azure.entra_url()).into()),
@@ -183,7 +183,7 @@ impl Guard<'_> {
         Ok(env)
     }
 
-    /// A folder with the lab's `az` or with nothing, so that the user's real one is never found.
+    /// A folder that holds the lab's `az` or is empty, so that the user's real `az` is never found.
     fn search_path(&self) -> Result<PathBuf> {
         if self.credentials != Credentials::AzureCli {
             return Ok(self.lab.dir().join("no-programs"));

@@ -14,7 +14,8 @@ pub struct Resident {
 }
 
 impl Guard<'_> {
-    /// Starts this `reap` with `--watch`, and waits until it is ready, which it is before it leads.
+    /// Starts this `reap` with `--watch`, and waits until it is ready. The reaper is ready before it becomes the
+    /// leader.
     pub async fn watch(&self) -> Result<Resident> {
         let address = format!("127.0.0.1:{}", free_port()?);
         let mut process = self.clone().args(["--watch"]).flag("--admin-listen", &address).spawn()?;
@@ -25,7 +26,7 @@ impl Guard<'_> {
 }
 
 impl Resident {
-    /// A page of the admin port. Any status but success is an error.
+    /// Fetches a page from the admin port. Any status other than success is an error.
     pub async fn admin(&self, path: &str) -> Result<String> {
         get(&format!("{}{path}", self.admin_url)).await
     }

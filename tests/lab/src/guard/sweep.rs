@@ -11,16 +11,22 @@ use crate::{Lab, PATIENCE};
 
 /// The name of the ledger's ConfigMap.
 pub const LEDGER: &str = "nodeclaim-guard-ledger";
-const BETWEEN_SWEEPS: Duration = Duration::from_millis(500);
+/// The pause between sweeps doubles from the first of these to the second, because each sweep costs CPU time.
+const BETWEEN_SWEEPS: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(2));
 
 /// The JSON output of `reap` or `status`, and how the command ended.
 #[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Sweep {
     pub cluster: Option<String>,
     pub complete: bool,
     pub errors: Vec<String>,
     #[serde(default)]
     pub warnings: Vec<String>,
+    #[serde(default)]
+    pub error_details: Vec<Notice>,
+    #[serde(default)]
+    pub warning_details: Vec<Notice>,
     pub findings: Vec<Finding>,
     #[serde(skip)]
     pub code: i32,
@@ -40,6 +46,19 @@ pub struct Finding {
     pub first_seen: Option<jiff::Timestamp>,
     pub due_at: Option<jiff::Timestamp>,
     pub message: String,
+    #[serde(default)]
+    pub reason_code: String,
+    pub azure_code: Option<String>,
+    #[serde(default)]
+    pub commands: Vec<String>,
+}
+
+/// The codes of an error or a warning.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Notice {
+    pub reason_code: String,
+    pub azure_code: Option<String>,
 }
 
 impl Sweep {
@@ -49,18 +68,25 @@ impl Sweep {
         Ok(Self { code: output.code, stderr: output.stderr, ..sweep })
     }
 
-    /// What `rule` found about the object called `name`. Its absence is an error that lists the findings.
+    /// The finding of `rule` for the object called `name`. If there is no such finding, the error lists all findings.
     pub fn finding(&self, rule: &str, name: &str) -> Result<&Finding> {
         let found = self.findings.iter().find(|it| it.rule == rule && it.name.eq_ignore_ascii_case(name));
         found.with_context(|| format!("{rule} found nothing about {name}: {self:#?}"))
     }
 
-    /// Whether that finding exists and is in `state`.
+    /// Whether `rule` has a finding for `name` that is in `state`.
     pub fn has(&self, rule: &str, name: &str, state: &str) -> bool {
         self.finding(rule, name).is_ok_and(|finding| finding.state == state)
     }
 
-    /// The names that `rule` found something about, in lower case.
+    /// Fails unless an error or a warning has `code` as its reason code or as Azure's code.
+    pub fn ensure_code(&self, code: &str) -> Result<()> {
+        let has_it = |notice: &Notice| notice.reason_code == code || notice.azure_code.as_deref() == Some(code);
+        ensure!(self.error_details.iter().chain(&self.warning_details).any(has_it), "no {code} in {self:#?}");
+        Ok(())
+    }
+
+    /// The names of the objects that `rule` has findings for, in lower case.
     pub fn found_by(&self, rule: &str) -> Vec<String> {
         self.findings.iter().filter(|it| it.rule == rule).map(|it| it.name.to_lowercase()).collect()
     }
@@ -86,27 +112,28 @@ impl Guard<'_> {
         Sweep::parse(self.run().await?)
     }
 
-    /// Sweeps often enough for anything that can fall due without a grace to have been acted on. Returns the last.
+    /// Runs enough sweeps for the reaper to act on every finding that has no grace period. Returns the last sweep.
     pub async fn sweep_thoroughly(&self) -> Result<Sweep> {
-        // The product reads the time from `Date` headers, in whole seconds, so sweeps must span more than one.
-        let (start, mut sweeps) = (Instant::now(), 0);
-        self.sweep_until("three sweeps have run", async |_| {
-            sweeps += 1;
-            Ok(sweeps >= 3 && start.elapsed() > Duration::from_millis(1500))
-        })
-        .await
+        // The product reads the time from `Date` headers, in whole seconds, so the sweeps must span more than one
+        // second.
+        for _ in 0..2 {
+            self.sweep().await?;
+            tokio::time::sleep(Duration::from_millis(750)).await;
+        }
+        self.sweep().await
     }
 
-    /// Sweeps until `holds` does, and returns that sweep. If it never does, the error carries the product's logs.
+    /// Sweeps until `holds` returns true, and returns that sweep. On a timeout, the error includes the product's logs.
     pub async fn sweep_until(&self, what: &str, mut holds: impl AsyncFnMut(&Sweep) -> Result<bool>) -> Result<Sweep> {
-        let deadline = Instant::now() + PATIENCE;
+        let (deadline, mut pause) = (Instant::now() + PATIENCE, BETWEEN_SWEEPS.0);
         loop {
             let sweep = self.sweep().await?;
             if holds(&sweep).await? {
                 return Ok(sweep);
             }
             ensure!(Instant::now() < deadline, "swept for {PATIENCE:?} in vain until {what}\n{}", self.lab.report());
-            tokio::time::sleep(BETWEEN_SWEEPS).await;
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(BETWEEN_SWEEPS.1);
         }
     }
 }

@@ -22,15 +22,15 @@ pub struct Webhook {
     pub admin_url: String,
 }
 
-/// How the API server is told of the gate.
+/// How the gate is registered with the API server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Registration {
-    /// As the chart does: only releases and changes of identity are sent, none of another provisioner's NodeClaim, and
-    /// NodeClaims fail closed.
+    /// As in the chart: the API server sends only releases and identity changes, skips the NodeClaims of other
+    /// provisioners, and fails closed for NodeClaims.
     Enforcing,
-    /// The same, but nothing fails closed.
+    /// The same rules, but nothing fails closed.
     Observing,
-    /// Every update of a claim or Node is sent, and fails closed.
+    /// Every update of a NodeClaim or Node is sent, and fails closed.
     Unconditional,
 }
 
@@ -52,7 +52,7 @@ impl Lab {
         self.gate()?.install(Registration::Enforcing).await
     }
 
-    /// Sends reviews to `url`, in place of any earlier registration, and waits until that holds.
+    /// Registers `url` as the webhook, replacing any earlier registration, and waits until the API server uses it.
     pub async fn register(&self, url: &str, registration: Registration) -> Result<()> {
         let client = json!({ "url": url, "caBundle": BASE64_STANDARD.encode(self.authority.pem()) });
         let metadata =

@@ -47,7 +47,7 @@ impl std::fmt::Display for ArmError {
 
 impl std::error::Error for ArmError {}
 
-/// An accepted call: its body, and where to poll if it goes on.
+/// An accepted call: its response body, and the URL to poll if the operation is still running.
 pub struct Accepted {
     pub body: Object,
     operation: Option<String>,
@@ -92,7 +92,7 @@ impl Arm {
         self.send(method, &self.url(id), body).await
     }
 
-    /// Polls with no deadline, through any error of the poll itself.
+    /// Polls with no deadline, and keeps polling when a poll request itself fails.
     pub async fn finish(&self, accepted: &Accepted) -> Result<()> {
         let Some(url) = &accepted.operation else { return Ok(()) };
         loop {

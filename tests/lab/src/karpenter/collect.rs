@@ -1,4 +1,4 @@
-//! Karpenter's own garbage collectors, with their blind spots.
+//! Karpenter's own garbage collectors, which miss the same resources that the real collectors miss.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -61,7 +61,7 @@ impl Controller {
         Ok(vms.chain(machines).collect())
     }
 
-    /// Leaves out what standalone claims and Machines made.
+    /// Leaves out the resources of standalone NodeClaims and of AKS Machines.
     async fn list_directly_made(&self, collection: &str) -> Result<Vec<Object>> {
         let mut resources = self.arm.list(collection.trim_end_matches('/')).await?;
         resources.retain(|resource| {

@@ -21,7 +21,7 @@ use crate::cluster::{
 const TICK: Duration = Duration::from_millis(300);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// One life of the process. Dropping it ends every task.
+/// One run of the Karpenter process, from start to stop. Dropping it ends every task.
 pub struct Run {
     controller: Arc<Controller>,
     _stop: DropGuard,
@@ -49,12 +49,13 @@ pub struct Snapshot {
     pub nodes: Vec<Object>,
 }
 
-/// Those of `objects` that have the providerID of `other`.
+/// The `objects` that have the same providerID as `other`.
 pub fn sharing_instance<'a>(objects: &'a [Object], other: &Object) -> Vec<&'a Object> {
     objects.iter().filter(|it| it.provider_id().is_some() && it.provider_id() == other.provider_id()).collect()
 }
 
-/// Whether the `nodeClassRef` in `spec` names no kind or group but Karpenter's. In `v1beta1` it may have a name only.
+/// Whether the `nodeClassRef` in `spec` names no kind or group other than Karpenter's. In `v1beta1` the reference may
+/// have only a name.
 pub fn is_own_class(spec: &Value) -> bool {
     let field = |name| spec["nodeClassRef"][name].as_str().unwrap_or_default();
     let api_group = field("apiVersion").split('/').next().unwrap_or_default();
@@ -84,7 +85,8 @@ impl Controller {
         self.settings.lock().clone()
     }
 
-    /// Runs `work` until it ends or Karpenter stops. Its `key` counts as busy meanwhile, and for a while after an error.
+    /// Runs `work` until it ends or Karpenter stops. Its `key` counts as busy meanwhile, and for a while after an
+    /// error.
     pub fn background(self: &Arc<Self>, key: String, work: impl Future<Output = Result<()>> + Send + 'static) {
         self.busy.lock().insert(key.clone());
         let this = self.clone();
@@ -109,7 +111,8 @@ impl Controller {
     }
 
     async fn tick(self: &Arc<Self>) -> Result<()> {
-        // Taken before the lists, so that no reconcile starts from a view older than the last one's writes.
+        // Read before the lists, so that no reconcile starts from a snapshot older than the previous reconcile's
+        // writes.
         let busy = self.busy.lock().clone();
         let cluster = Arc::new(self.snapshot().await?);
 
@@ -140,7 +143,7 @@ impl Controller {
         }
     }
 
-    /// Makes `conditions` true on a claim, and merges `status` into the rest of its status.
+    /// Makes `conditions` true on a NodeClaim, and merges `status` into the rest of its status.
     pub async fn mark(&self, claim: &str, conditions: &[&str], mut status: Value) -> Result<()> {
         let claim = self.kube.get(Kind::Claim, claim).await?;
         let mut all = claim.items("/status/conditions").to_vec();

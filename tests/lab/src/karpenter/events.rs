@@ -23,7 +23,7 @@ impl Controller {
         self.record(Kind::Pod, pod, "Normal", "Nominated", format!("Pod should schedule on: nodeclaim/{claim}")).await;
     }
 
-    /// An Event that cannot be written stops nothing. A cluster-scoped object's Events are in `default`.
+    /// A failure to write an Event does not stop the caller. A cluster-scoped object's Events are in `default`.
     async fn record(&self, kind: Kind, object: &Object, severity: &str, reason: &str, message: String) {
         let namespace = object["metadata"]["namespace"].as_str();
         let mut involved = kind.type_meta(self.kube.claim_version());

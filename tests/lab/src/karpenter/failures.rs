@@ -1,4 +1,4 @@
-//! What Karpenter says of a create that failed.
+//! Karpenter's messages for a failed create.
 
 use http::StatusCode;
 
@@ -7,7 +7,7 @@ use super::arm::ArmError;
 /// Karpenter cuts a condition's message at this many characters.
 const LONGEST_MESSAGE: usize = 1200;
 
-/// For an error that Karpenter knows as a lack of capacity, its own words, which leave out Azure's error code.
+/// Karpenter's own message for an error that it recognises as a lack of capacity. The message omits Azure's error code.
 pub fn lack_of_capacity(error: &anyhow::Error) -> Option<&'static str> {
     let error = ArmError::within(error)?;
     match error.code.as_str() {

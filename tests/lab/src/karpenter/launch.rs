@@ -1,4 +1,4 @@
-//! From a new claim to a registered Node.
+//! Launch: the steps from a new NodeClaim to a registered Node.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -34,7 +34,7 @@ impl Controller {
             self.set_finalizer(Kind::Claim, claim.name(), true).await?;
         }
         let settings = self.settings();
-        // The timeouts come after the launch in the same reconcile, so a launch that hangs never meets them.
+        // A reconcile checks the timeouts only after the launch returns, so a launch that hangs never times out.
         let (outcome, timeout) = match (claim.provider_id(), sharing_instance(&cluster.nodes, claim).first()) {
             (Some(_), Some(node)) => return self.register(claim, node).await,
             (Some(_), None) => (Ok(()), settings.registration_timeout),
@@ -115,7 +115,8 @@ impl Controller {
         Ok((Instance { vm, machine: Some(machine) }, accepted))
     }
 
-    /// What a restart loses: the extensions after a good create, and the clean-up after a bad one.
+    /// The work that a restart loses: adding the extensions after a successful create, or cleaning up after a failed
+    /// create.
     async fn see_through(&self, launch: Launch) -> Result<()> {
         let deadline = self.settings().batch_timeout.filter(|_| launch.mode == Mode::MachineApiHeaderBatch);
         if let Err(error) = self.poll(&launch.accepted, deadline).await {
@@ -130,14 +131,15 @@ impl Controller {
     }
 
     async fn clean_up(&self, Launch { claim, instance, .. }: &Launch, error: &anyhow::Error) -> Result<()> {
-        // A standalone NodeClaim waits for its create, so it has no providerID that leads to the instance.
+        // Karpenter sets a standalone NodeClaim's providerID only after the create, so nothing refers to the instance
+        // yet.
         let is_launched = claim.label(NODE_POOL_LABEL).is_some();
         if is_launched {
             let cause = lack_of_capacity(error).map_or_else(|| sdk_text(error), Into::into);
             self.record_async_failure(claim, &cause).await;
         }
-        // Otherwise the NodeClaim's termination deletes the instance. That delete finds it, as Karpenter's does, and
-        // so sets `InstanceTerminating`.
+        // In the other case, the NodeClaim's termination deletes the instance. As in Karpenter, that delete finds the
+        // instance still there, and so sets `InstanceTerminating`.
         if !is_launched || !self.kube.is_live(Kind::Claim, claim.name()).await? {
             self.delete_instance(instance).await?;
         }

@@ -1,10 +1,11 @@
-//! A stand-in for Karpenter's Azure provider. It creates and deletes over real HTTP calls to the API server and the
-//! simulator, with Karpenter's order of steps, its blocking calls and its state that lives in memory only.
+//! A stand-in for Karpenter's Azure provider. It creates and deletes nodes through real HTTP calls to the API server
+//! and the simulator. It follows Karpenter's order of steps, blocks where Karpenter blocks, and keeps its state only in
+//! memory, as Karpenter does.
 //!
 //! | Incident | Switch |
 //! |---|---|
-//! | A finalizer comes off while the VM runs | [`Settings::releases_early`] |
-//! | A claim stays `Terminating` without a VM | [`Settings::knows_one_not_found_code`] |
+//! | A finalizer is removed while the VM runs | [`Settings::releases_early`] |
+//! | A NodeClaim stays `Terminating` without a VM | [`Settings::knows_one_not_found_code`] |
 //! | A restart in the middle of a create | [`Karpenter::restart`] |
 //! | A create never ends | [`Create::Hangs`](crate::azure::Create::Hangs) |
 //! | A failed create leaves its NIC | [`Create::Refused`](crate::azure::Create::Refused) |
@@ -59,7 +60,7 @@ impl Mode {
         matches!(self, Self::MachineApi | Self::MachineApiHeaderBatch)
     }
 
-    /// The extensions that Karpenter adds to a VM once it has succeeded.
+    /// The extensions that Karpenter adds to a VM after the VM's create has succeeded.
     pub(crate) fn extensions(self) -> &'static [&'static str] {
         use crate::azure::names::{BILLING_EXTENSION, BOOTSTRAP_EXTENSION};
         match self {
@@ -70,12 +71,12 @@ impl Mode {
     }
 }
 
-/// Karpenter's own timeouts and collectors are off by default: each takes minutes, longer than a test.
+/// Karpenter's own timeouts and garbage collectors are off by default: each takes minutes, longer than a test.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
-    /// How new nodes are made. Existing ones are deleted in the way that they were made.
+    /// How new nodes are created. An existing node is deleted in the mode that it was created in.
     pub mode: Mode,
-    /// How many claims pending pods need in each pool.
+    /// How many NodeClaims pending pods need in each NodePool.
     pub demand: BTreeMap<String, usize>,
     /// Deletes a NodePool's newest initialized NodeClaims while it has more than its `demand`.
     pub scales_down: bool,
@@ -83,18 +84,18 @@ pub struct Settings {
     pub registration_timeout: Option<Duration>,
     /// When header-batch mode gives up on a create. No other mode does.
     pub batch_timeout: Option<Duration>,
-    /// Deletes VMs and Machines of this age that no claim has, without a drain.
+    /// Deletes, without a drain, VMs and Machines of this age that no NodeClaim refers to.
     pub collects_instances: Option<Duration>,
     pub collects_nics: bool,
-    /// Deletes registered claims whose instance is unlisted and whose Node is not ready.
+    /// Deletes registered NodeClaims whose instance is not in Azure's list and whose Node is not ready.
     pub collects_claims: bool,
-    /// Takes any VM for gone, as after a false 404, and drops the finalizers.
+    /// Treats every VM as gone, as after a false 404, and removes the finalizers.
     pub releases_early: bool,
     /// Retries a 404 `NotFound` for ever, as provider v0.5 did. See `Behaviour::not_found_code`.
     pub knows_one_not_found_code: bool,
 }
 
-/// It does nothing until it is started.
+/// The stand-in does nothing until it is started.
 pub struct Karpenter {
     kube: Kube,
     arm: Arm,
@@ -114,14 +115,14 @@ impl Karpenter {
         self.settings.lock()
     }
 
-    /// Starts it, unless it runs.
+    /// Starts Karpenter, unless it is already running.
     pub fn start(&self) {
         self.run.lock().get_or_insert_with(|| {
             Controller::spawn(self.kube.clone(), self.arm.clone(), self.settings.clone(), self.journal.clone())
         });
     }
 
-    /// Stops it wherever it is. Its pollers are lost.
+    /// Stops Karpenter at once, even in the middle of an operation. Its pollers are lost.
     pub fn stop(&self) {
         self.run.lock().take();
     }
@@ -131,23 +132,24 @@ impl Karpenter {
         self.start();
     }
 
-    /// Lets pending pods need this many nodes of `pool`, and starts Karpenter. See also [`Settings::scales_down`].
+    /// Simulates pending pods that need this many nodes of `pool`, and starts Karpenter. See also
+    /// [`Settings::scales_down`].
     pub fn demand(&self, pool: &str, nodes: usize) {
         self.settings().demand.insert(pool.into(), nodes);
         self.start();
     }
 
-    /// Creates a claim that belongs to no pool, as a user would.
+    /// Creates a NodeClaim that belongs to no NodePool, as a user would.
     pub async fn create_standalone_claim(&self, name: &str) -> Result<Object> {
         self.kube.create(Kind::Claim, templates::claim(self.kube.claim_version(), name, None)).await
     }
 
-    /// How many creates it is waiting on.
+    /// How many creates Karpenter is waiting for.
     pub fn pollers(&self) -> usize {
         self.run.lock().as_ref().map_or(0, Run::pollers)
     }
 
-    /// The errors that it has met, such as the gate's denials, oldest first.
+    /// The errors that Karpenter has received, such as the gate's denials, oldest first.
     pub fn errors(&self) -> Vec<String> {
         self.journal.lock().clone()
     }

@@ -12,8 +12,8 @@ use crate::cluster::{Kind, NODE_POOL_LABEL, Object, found, templates};
 const REGISTRATION: &str = "NodeRegistrationHealthy";
 
 impl Controller {
-    /// Adds the conditions that a NodePool lacks, and makes an `Unknown` one true once it holds. A condition that a
-    /// test has made false stays false.
+    /// Adds the conditions that a NodePool lacks, and changes a condition from `Unknown` to `True` once it is met. A
+    /// condition that a test has set to `False` stays `False`.
     pub async fn report_on_node_pools(self: Arc<Self>, cluster: Arc<Snapshot>) -> Result<()> {
         let pools = self.kube.list(Kind::NodePool).await?;
         for pool in pools.iter().filter(|pool| is_own_class(&pool["spec"]["template"]["spec"])) {

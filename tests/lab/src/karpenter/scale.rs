@@ -1,4 +1,4 @@
-//! Makes and deletes NodeClaims, so that each NodePool has as many as are in demand.
+//! Creates and deletes NodeClaims, so that each NodePool has as many as the test demands.
 
 use anyhow::Result;
 
@@ -41,7 +41,7 @@ impl Controller {
         Ok(())
     }
 
-    /// Deletes the initialized NodeClaims beyond the `wanted` oldest.
+    /// Keeps the `wanted` oldest initialized NodeClaims, and deletes the other initialized NodeClaims.
     async fn scale_down(&self, mut claims: Vec<&Object>, wanted: usize) -> Result<()> {
         claims.retain(|claim| claim.is("Initialized"));
         claims.sort_by_key(|claim| claim.text("/metadata/creationTimestamp"));

@@ -1,4 +1,4 @@
-//! From a deleting claim or Node to its release.
+//! Termination: the steps from the deletion of a NodeClaim or Node to the removal of its finalizer.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use super::controller::{Controller, Snapshot, sharing_instance};
 use crate::azure::names;
 use crate::cluster::{ClaimVersion, DO_NOT_DISRUPT, Kind, MACHINE_ANNOTATION, Object, templates};
 
-/// Slow enough to leave the gate some of the VM's shared read limit.
+/// Karpenter and the gate share each VM's read rate limit. This interval leaves some of that limit for the gate.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 
 /// A VM, and the Machine that Karpenter reaches it through, if any.
@@ -42,7 +42,7 @@ impl Controller {
     }
 
     pub async fn terminate_node(&self, node: &Object, cluster: &Snapshot) -> Result<()> {
-        // With no claim, or with two, the Node is released and its VM is left.
+        // If the Node has no NodeClaim, or more than one, Karpenter releases the Node and does not delete its VM.
         let claim = match sharing_instance(&cluster.claims, node)[..] {
             [claim] => Some(claim),
             _ => None,
@@ -60,7 +60,8 @@ impl Controller {
         self.set_finalizer(Kind::Node, node.name(), false).await
     }
 
-    /// Drains the Node, waits for its volumes and ends its claim's instance. Returns whether all of that is done.
+    /// Drains the Node, waits for its volumes and deletes its NodeClaim's instance. Returns whether all of that is
+    /// done.
     async fn wind_down(&self, node: &Object, claim: Option<&Object>) -> Result<bool> {
         if node.items("/spec/taints").is_empty() {
             self.kube.patch(Kind::Node, node.name(), templates::disruption_taint(self.kube.claim_version())).await?;
@@ -85,7 +86,8 @@ impl Controller {
         }
     }
 
-    /// Evicts through the API server, which enforces the budgets. Returns whether no pod is left to wait for.
+    /// Evicts through the API server, which enforces the PodDisruptionBudgets. Returns whether no pod is left to wait
+    /// for.
     async fn drain(&self, node: &Object) -> Result<bool> {
         let mut pods = self.kube.list(Kind::Pod).await?;
         pods.retain(|pod| {
@@ -107,7 +109,7 @@ impl Controller {
         Ok(pods.is_empty())
     }
 
-    /// Returns whether Karpenter takes the claim's instance for gone.
+    /// Returns whether Karpenter considers the NodeClaim's instance gone.
     async fn end_instance(&self, claim: &Object) -> Result<bool> {
         let Some(instance) = Instance::of(claim) else { return Ok(true) };
         let Some(resource) = self.look_at(&instance).await? else { return Ok(true) };
@@ -123,7 +125,7 @@ impl Controller {
         Ok(false)
     }
 
-    /// The Machine if there is one, else the VM. `None` if Karpenter takes it for gone.
+    /// The Machine if there is one, and otherwise the VM. `None` if Karpenter considers the instance gone.
     async fn look_at(&self, instance: &Instance) -> Result<Option<Object>> {
         let settings = self.settings();
         if settings.releases_early {

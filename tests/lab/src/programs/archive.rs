@@ -46,7 +46,7 @@ impl Archive {
         Some(Self { url: format!("{RELEASES}/{NAME}/{NAME}-{platform}.tar.gz"), sha512: sha512.into() })
     }
 
-    /// Leaves the programs in the new folder `into`: all of them, verified, or none.
+    /// Puts the verified programs into the new folder `into`. After a failure, none of them is there.
     pub async fn unpack(&self, into: &Path) -> Result<()> {
         let bytes = self.download().await.with_context(|| format!("cannot download {}", self.url))?;
         let sha512 = format!("{:x}", Sha512::digest(&bytes));

@@ -29,7 +29,7 @@ pub enum Program {
 }
 
 impl Program {
-    /// The program's path. One that cannot be had is an error that says what was tried.
+    /// The program's path. If the program cannot be found or fetched, the error says what was tried.
     pub async fn find(self) -> Result<PathBuf> {
         Finder::from_env()?.find(self).await
     }

@@ -1,4 +1,4 @@
-//! The product's own binary, for the commands that Cargo does not hand it to.
+//! Finds the product's binary for the demo and the benchmark, because Cargo does not give its path to examples.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -10,19 +10,19 @@ use serde_json::Value;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Profile {
     Dev,
-    Release,
+    Dist,
 }
 
-/// Builds the product, unless `LAB_BINARY` names one.
+/// Builds the product, unless `LAB_BINARY` names a binary.
 pub fn product(profile: Profile) -> Result<PathBuf> {
     if let Some(binary) = env::var_os("LAB_BINARY").filter(|path| !path.is_empty()) {
         return Ok(std::path::absolute(binary)?);
     }
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(["build", "--bin", "nodeclaim-guard", "--message-format=json-render-diagnostics"]);
-    cargo.args((profile == Profile::Release).then_some("--release"));
+    cargo.args((profile == Profile::Dist).then_some("--profile=dist"));
     cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")).stderr(Stdio::inherit());
-    // `cargo run` sets these for us, and build scripts that watch them would run again.
+    // `cargo run` sets these variables. If the build inherited them, build scripts that watch them would run again.
     for (name, _) in env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
             cargo.env_remove(name);

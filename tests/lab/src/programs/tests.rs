@@ -37,7 +37,8 @@ impl Host {
         Ok(Self { dir, finder, downloads })
     }
 
-    /// A child writes the script: one that we held open while another test forks could not be run (`ETXTBSY`).
+    /// A child process writes the script. If this process had the file open while another test forks, running the
+    /// script would fail with `ETXTBSY`.
     fn install(&self, file: &str, script: &str) -> Result<PathBuf> {
         let file = self.dir.path().join(file);
         let write = r#"mkdir -p "${1%/*}" && printf '#!/bin/sh\n%s\n' "$2" >"$1" && chmod +x "$1""#;

@@ -1,4 +1,4 @@
-//! ARM's answer to one request: the checks that every call passes, then the operation itself.
+//! ARM's handling of one request: first the checks that apply to every call, then the operation itself.
 
 mod reads;
 mod writes;
@@ -29,7 +29,7 @@ impl State {
         Ok(reply)
     }
 
-    /// Lets through what is addressed to the node group or the Machines pool, and answers the rest as Azure would.
+    /// Accepts calls to the node resource group or the Machines pool, and answers all other calls as Azure would.
     fn check_scope(&self, route: &Route) -> Outcome<()> {
         let in_group = |group: &str| route.group.eq_ignore_ascii_case(group);
         if !(route.group.is_empty() || in_group(NODE_GROUP) || in_group(CLUSTER_GROUP)) {
@@ -99,7 +99,8 @@ impl State {
             return Ok(());
         }
         let (namespace, kind) = op.action().and_then(|(resource, _)| resource.split_once('/')).unwrap_or_default();
-        // Users report the 404 for lists, which have no location, and the 400 for single resources.
+        // According to users' reports, Azure answers 404 for a list, which has no location, and 400 for a single
+        // resource.
         Err(if op.is_list() {
             let message = format!(
                 "The resource type '{kind}' could not be found in the namespace '{namespace}' for api version \

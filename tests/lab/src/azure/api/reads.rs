@@ -44,7 +44,7 @@ impl State {
         table: &Table<T>,
         write: impl Fn(&Pen<'a>, &T) -> Value,
     ) -> Value {
-        // The cursor is the last name sent, after a mark that keeps it from being empty.
+        // The cursor is the last name sent, with a prefix so that the cursor is never empty.
         let cursor = BASE64_URL_SAFE_NO_PAD.decode(request.query("$skiptoken")).unwrap_or_default();
         let cursor = String::from_utf8_lossy(&cursor);
         let empty = cursor.is_empty() && self.behaviour.empty_first_page;

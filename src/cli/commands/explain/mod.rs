@@ -1,0 +1,202 @@
+//! `explain`: shows a NodeClaim with its Node and Azure resources, what is wrong with them, and how to fix that.
+
+mod chain;
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::{
+    azure::access::Lock,
+    cli::{
+        Exit, Fatal,
+        args::{ExplainArgs, Output},
+        commands::explain::chain::{Chain, Link},
+        render::{
+            json,
+            page::{self, FAINT, GOOD, PLAIN, Page, STRONG, WARN},
+            table,
+        },
+        session::{Inspection, Session, lock_on},
+        target::Target,
+    },
+    facts::{Facts, Missing, RelatedNames},
+    gate::{
+        Gate,
+        verdict::{self, Change, OnUnknown, Verdict},
+    },
+    ledger::history::History,
+    model::{cluster::Meta, kind::Kind, reason::ReasonCode},
+    plan::{observation::Observation, report::Report},
+    reaper::fetch::ReadLimit,
+    util::time,
+};
+
+pub async fn run(mut args: ExplainArgs) -> Result<Exit, Fatal> {
+    let mut session = Session::open(&mut args.sweep).await?;
+    let Inspection { mut observation, mut report } = session.inspect().await?;
+    let target = Target::of(&args.name, &observation)?;
+    let known = target.find(&observation.facts(&session.reaper.policy));
+    let Some(related) = known.clone().or_else(|| target.as_resource()) else {
+        return Err(not_found(&target, &session, &observation));
+    };
+
+    // Each round may learn names for the next: a Machine's VM, then the VM's NIC and disk.
+    let (mut read_limit, started) = (ReadLimit::unlimited_for(Duration::from_secs(60)), Instant::now());
+    loop {
+        let wanted = Chain::draw(&related, &observation.facts(&session.reaper.policy)).wanted;
+        if wanted.is_empty() {
+            break;
+        }
+        session
+            .reaper
+            .read_all(&observation.settings.scope, wanted, &mut observation.reads, &mut read_limit, started)
+            .await;
+    }
+    let facts = observation.facts(&session.reaper.policy);
+    let mut chain = Chain::draw(&related, &facts);
+    if known.is_none() && !chain.has_resource {
+        let mut fatal = not_found(&target, &session, &observation);
+        if let Some(error) = chain.errors.values().next() {
+            fatal = Fatal::failed(
+                error.code,
+                format!("Azure could not be asked ({error}), and in the cluster {}", fatal.error),
+            );
+        }
+        return Err(fatal);
+    }
+
+    let has = |kind: Kind, name: &str| {
+        chain.links.iter().any(|link| link.kind == kind.as_str() && link.name.eq_ignore_ascii_case(name))
+    };
+    report.items.retain(|item| has(item.finding.subject.kind, &item.finding.subject.name));
+    let all_missing = observation
+        .evaluations
+        .iter()
+        .filter(|((kind, name), _)| has(*kind, name))
+        .flat_map(|(_, evaluation)| evaluation.all_missing());
+    let all_missing: Vec<_> = all_missing.filter_map(Missing::failure).collect();
+    all_missing.into_iter().for_each(|failure| chain.missing(failure));
+    chain.errors.values().for_each(|failure| report.missing(target.name.clone(), failure));
+    chain.add_reaper_times(&report, &session.store.ledger);
+    let verdicts = verdicts(&related, &facts, &session).await;
+
+    page::print(&match args.sweep.output {
+        Output::Json => {
+            let gate = verdicts.iter().map(|(object, Verdict { allowed, reason, message })| {
+                json!({
+                    "kind": object.kind, "name": object.name, "allowed": allowed, "message": message,
+                    "reason": reason, "reasonCode": reason.code(),
+                })
+            });
+            json::report(
+                &report,
+                &args.sweep.cluster,
+                json!({"chain": chain.links, "timeline": chain.timeline, "gate": Vec::from_iter(gate)}),
+            )
+        }
+        Output::Table => {
+            render(Page::new(&args.sweep.cluster), &chain, &verdicts, &report, &session.locks(&report).await)
+        }
+    });
+    Ok(if chain.errors.is_empty() { Exit::Done } else { Exit::Failed })
+}
+
+fn not_found(target: &Target, session: &Session, observation: &Observation) -> Fatal {
+    let History { cases, .. } = &session.store.ledger.history;
+    let mut ended = cases.iter().flat_map(|(resolution, cases)| cases.iter().map(move |case| (resolution, case)));
+    Fatal::usage(
+        ReasonCode::NotFound,
+        match ended.find(|(_, case)| case.name.eq_ignore_ascii_case(&target.name)) {
+            Some((resolution, case)) => {
+                format!(
+                    "{} is gone. The rule {} had found it, and that finding ended at {} as {resolution}",
+                    case.name, case.rule, case.ended_at
+                )
+            }
+            None => target.not_found(observation),
+        },
+    )
+}
+
+/// What the gate, with its default flags, would say if Karpenter's finalizer were taken off now.
+async fn verdicts<'a>(related: &RelatedNames, facts: &Facts<'a>, session: &Session) -> Vec<(&'a Meta, Verdict)> {
+    let policy = verdict::Policy { on_unknown: OnUnknown::Deny, settle: facts.policy.settle };
+    let gate = Gate::new(Arc::clone(&session.reaper.azure), policy);
+    gate.set_scope(Ok(facts.settings.scope.clone()));
+    let (claims, nodes) = (facts.cluster.claims_of(related), facts.cluster.nodes_of(related));
+    let claims = claims.into_iter().map(|claim| (&claim.meta, Change::release_of_claim(claim)));
+    let nodes = nodes.into_iter().map(|node| (&node.meta, Change::release_of_node(node)));
+    let mut all = Vec::new();
+    for (object, change) in claims.chain(nodes).filter(|(object, _)| object.has_karpenter_finalizer()) {
+        all.push((object, gate.judge(&change, Instant::now() + Duration::from_secs(10)).await));
+    }
+    all
+}
+
+fn render(mut page: Page, chain: &Chain, verdicts: &[(&Meta, Verdict)], report: &Report, locks: &[Lock]) -> String {
+    for (at, Link { depth, kind, name, state, error, .. }) in chain.links.iter().enumerate() {
+        let later = || chain.links.iter().skip(at + 1);
+        let goes_on = |level: usize| later().take_while(|link| link.depth >= level).any(|link| link.depth == level);
+        let stem: String = (1..=*depth).map(|level| if goes_on(level) { "│  " } else { "   " }).collect();
+        let fork =
+            stem.chars().take(depth.saturating_sub(1) * 3).chain(if goes_on(*depth) { "├─ " } else { "└─ " }.chars());
+        let lead = if *depth == 0 { String::new() } else { fork.collect() };
+        page.branch(
+            &lead,
+            &stem,
+            &format!("{kind} {name}"),
+            &[state.as_str()].into_iter().chain(error.as_deref()).collect::<Vec<_>>().join(". "),
+        );
+    }
+    if !chain.timeline.is_empty() {
+        page.blank();
+        page.say(0, STRONG, "Timeline");
+    }
+    for moment in &chain.timeline {
+        page.hanging(
+            (FAINT, &format!("  {}  {:>7} ago  ", moment.at, time::age(moment.at, report.at))),
+            PLAIN,
+            &moment.what,
+        );
+    }
+    if !verdicts.is_empty() {
+        page.blank();
+        page.say(0, STRONG, "If Karpenter's finalizer were removed now, the gate");
+    }
+    for (object, Verdict { allowed, reason, message }) in verdicts {
+        let why = message.clone().unwrap_or_else(|| {
+            if *reason == verdict::Reason::VmGone { "its VM is gone." } else { "it has no providerID." }.to_owned()
+        });
+        let (style, answer) = if *allowed { (GOOD, "allows") } else { (WARN, "denies") };
+        page.hanging(
+            (style, &format!("  {answer} ")),
+            PLAIN,
+            &format!("{}: {why}", table::label(object.kind, &object.name)),
+        );
+    }
+    for item in &report.items {
+        page.blank();
+        page.say(
+            0,
+            STRONG,
+            &format!(
+                "{} on {}",
+                item.finding.rule,
+                table::label(item.finding.subject.kind, &item.finding.subject.name)
+            ),
+        );
+        table::details(&mut page, 2, report, item, false);
+        let lock = lock_on(item, locks);
+        lock.iter().for_each(|lock| page.say(2, WARN, &format!("The lock {} refuses the delete.", lock.name())));
+        let commands: Vec<_> = lock.map(Lock::delete_command).into_iter().chain(report.commands(item)).collect();
+        table::commands(&mut page, 2, item, &commands);
+    }
+    page.blank();
+    page.errors(&Vec::from_iter(chain.errors.values().map(|error| error.notice(error.to_string()))));
+    if report.items.is_empty() && chain.errors.is_empty() {
+        page.say(0, GOOD, "No rule finds anything wrong with it.");
+    }
+    page.finish().trim_end().to_owned() + "\n"
+}

@@ -1,0 +1,6 @@
+//! Turns reports into text for people and JSON for programs.
+
+pub mod causes;
+pub mod json;
+pub mod page;
+pub mod table;

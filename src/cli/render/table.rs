@@ -1,0 +1,98 @@
+//! Findings as a table.
+
+use anstyle::Style;
+
+use crate::{
+    cli::render::page::{BAD, FAINT, GOOD, PLAIN, Page, WARN},
+    ledger::summary::State,
+    model::{command::Command, kind::Kind, reason::ReasonCode, rule::Rule},
+    plan::{
+        entry::{Decision, Hold, PlanEntry},
+        report::Report,
+    },
+    util::{text::count, time},
+};
+
+/// `nodeclaim/default-x7k2p`, which `explain` also takes.
+pub fn label(kind: Kind, name: &str) -> String {
+    format!("{}/{name}", kind.noun().to_lowercase())
+}
+
+pub fn cluster_name(report: &Report) -> &str {
+    report.settings.cluster.as_ref().unwrap_or(&report.settings.scope.group).as_str()
+}
+
+pub fn style(state: State) -> Style {
+    match state {
+        State::Acted => GOOD,
+        State::Held | State::Retrying | State::Due => WARN,
+        State::Waiting | State::Reported => PLAIN,
+    }
+}
+
+/// All about one finding: what is wrong, what happens next, and with `with_commands` what a person can run.
+pub fn details(page: &mut Page, indent: usize, report: &Report, item: &PlanEntry, with_commands: bool) {
+    page.say(indent, PLAIN, &item.finding.problem.message);
+    if let Some(outlook) = report.outlook(item) {
+        page.say(indent, style(item.state()), &format!("{}.", outlook.trim_end_matches('.')));
+    }
+    if with_commands {
+        commands(page, indent, item, &report.commands(item));
+    }
+}
+
+/// The sentence that introduces a finding's commands.
+pub fn lead(item: &PlanEntry, commands: &[Command]) -> Option<&'static str> {
+    Some(match (&item.decision, item.finding.rule, commands.len()) {
+        (.., 0) => return None,
+        (Decision::Hold(Hold::Breaker(_)), ..) => {
+            "Read `status --details` first. Then, to approve ALL deletes that the circuit breaker holds now:"
+        }
+        (Decision::Hold(Hold::Pause(_)), ..) => "To resume all actions:",
+        _ if item.reason_code() == ReasonCode::DataDiskWouldBeDeleted => {
+            "To keep the data disk, so that the VM can be deleted:"
+        }
+        (_, Rule::BlockedDrain, _) if commands.iter().all(|command| !command.is_destructive) => "To start with:",
+        (_, Rule::BlockedDrain, _) => "To finish the drain yourself, if these pods may be interrupted:",
+        (.., 1) => "To fix it now:",
+        _ => "To fix it now, run these in order. Stop once the object is gone:",
+    })
+}
+
+pub fn commands(page: &mut Page, indent: usize, item: &PlanEntry, commands: &[Command]) {
+    lead(item, commands).iter().for_each(|lead| page.say(indent, PLAIN, lead));
+    for command in commands {
+        command.warning.iter().for_each(|warning| page.comment(indent + 2, BAD, warning));
+        page.command(indent + 2, command);
+    }
+}
+
+/// The result of `reap`.
+pub fn sweep(mut page: Page, report: &Report) -> String {
+    let row = |item: &PlanEntry| {
+        let subject = &item.finding.subject;
+        let cells =
+            [item.finding.rule.to_string(), label(subject.kind, &subject.name), time::age(item.first_seen, report.at)];
+        (style(item.state()), cells.into_iter().chain([item.state().to_string()]).collect())
+    };
+    if !report.items.is_empty() {
+        let rows: Vec<_> = report.items.iter().map(row).collect();
+        page.table(&["RULE", "NAME", "SEEN", "STATE"], &rows, |page, row| {
+            if let Some(item) = report.items.get(row) {
+                details(page, 2, report, item, matches!(item.state(), State::Reported | State::Held));
+            }
+        });
+        page.blank();
+    }
+    let acted = report.items.iter().filter(|item| item.state() == State::Acted).count();
+    let (claims, findings) = (count(report.claim_counts.claims, "NodeClaim"), count(report.items.len(), "finding"));
+    let mut line = format!("{}: {claims}, {findings}, {acted} acted on.", cluster_name(report));
+    if report.deferred > 0 {
+        line += &format!(" A later sweep will check {}.", count(report.deferred, "more object"));
+    }
+    if !report.is_complete() {
+        line += " Evidence is incomplete.";
+    }
+    page.say(0, FAINT, &line);
+    page.finish()
+}

@@ -1,0 +1,288 @@
+//! The ledger: the state that one sweep stores for the next. Losing it delays actions, and cannot cause one.
+//!
+//! `format-1.json` and `summary-1.json` are samples of what users have stored, and every later version must open them
+//! whole. Version 0.1.0 must also open what this version writes, so that a rollback works: see [`added_names`].
+
+pub mod added_names;
+pub mod controls;
+pub mod history;
+pub mod pool_backoff;
+pub mod summary;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    config::{policy::Policy, settings::Settings},
+    ledger::{history::History, pool_backoff::PoolBackoff},
+    model::{
+        calls::RateUsage,
+        error::{ApiError, ErrorKind},
+        kind::Kind,
+        reason::{Notice, ReasonCode},
+        rule::Rule,
+    },
+    rules::finding::{Finding, Protection, Subject},
+    util::time,
+};
+
+/// The ConfigMap that holds the ledger.
+pub const NAME: &str = "nodeclaim-guard-ledger";
+/// The ConfigMap to which a ledger that cannot be read is copied.
+pub const DAMAGED: &str = "nodeclaim-guard-ledger-damaged";
+pub const FORMAT: u64 = 1;
+/// The findings' part of a ConfigMap's 1 MiB. The rest is for the history, the breaker's count and the summary.
+const FINDINGS_BYTES: usize = 640 << 10;
+/// If an hour of approved deletes needs more than this, the excess is taken from the findings' part.
+const DELETIONS_BYTES: usize = 192 << 10;
+/// No entry is larger than 5 KiB, so this many always fit.
+const ALWAYS_FIT: usize = FINDINGS_BYTES / 5120;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Ledger {
+    pub sweeps: usize,
+    /// Whether the last sweep ran in a pod or under `--watch`, so that another will follow. 0.1.0 did not record it.
+    pub unattended: Option<bool>,
+    pub settings: Option<Settings>,
+    pub policy: Option<Policy>,
+    #[serde(rename = "inventoried")]
+    pub last_listing: Option<LastListing>,
+    /// Set while the list of Machines fails. It then has its own schedule, so that it does not delay the other lists.
+    #[serde(rename = "machinesInventoried")]
+    pub last_machines_listing: Option<LastListing>,
+    #[serde(rename = "spent")]
+    pub rate_usage: RateUsage,
+    /// By [`crate::rules::finding::Finding::key`].
+    pub findings: BTreeMap<String, Entry>,
+    /// The deletes of the past hour that count for the circuit breaker, by the key of their finding.
+    pub deletions: BTreeMap<String, Timestamp>,
+    /// By NodePool.
+    #[serde(rename = "brakes")]
+    pub pool_backoffs: BTreeMap<String, PoolBackoff>,
+    /// The kinds of resource that Azure won't let us delete.
+    pub refusals: BTreeMap<Kind, Refusal>,
+    pub history: History,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Entry {
+    pub rule: Rule,
+    pub subject: Subject,
+    pub first_seen: Timestamp,
+    /// The kind of Azure resource that its action deletes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deletes: Option<Kind>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exemption: Option<Exemption>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fell_due: Option<Timestamp>,
+    /// When the breaker began to count this finding. An approval covers the finding only if it names a later time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub at_breaker: Option<Timestamp>,
+    /// The NodeClaim has no providerID, so all scale-up waits for it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_urgent: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attempts: Option<Attempts>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Attempts {
+    pub count: u32,
+    pub last: Timestamp,
+    pub retry_at: Timestamp,
+    /// Some attempt was accepted.
+    pub accepted: bool,
+    /// Why the last attempt failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    #[serde(flatten)]
+    pub codes: ErrorCodes,
+}
+
+impl Attempts {
+    pub fn last_error(&self) -> Option<Notice> {
+        Some(self.codes.with(self.error.as_ref()?))
+    }
+}
+
+/// The codes of a stored error. Version 0.1.0 stored only the message.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ErrorCodes {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason_code: Option<ReasonCode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    azure_code: Option<String>,
+}
+
+impl ErrorCodes {
+    pub fn of(error: &Notice) -> Self {
+        Self { reason_code: Some(error.reason_code), azure_code: error.azure_code.clone() }
+    }
+
+    fn with(&self, message: &str) -> Notice {
+        Notice { azure_code: self.azure_code.clone(), ..self.reason_code.unwrap_or(ReasonCode::Unknown).with(message) }
+    }
+}
+
+/// The stored form of a [`Protection`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Exemption {
+    Kept(String),
+    Unsafe(String),
+}
+
+impl From<&Protection> for Exemption {
+    fn from(protection: &Protection) -> Self {
+        let message = protection.message.clone();
+        if protection.is_keep() { Self::Kept(message) } else { Self::Unsafe(message) }
+    }
+}
+
+impl From<&Exemption> for Protection {
+    fn from(exemption: &Exemption) -> Self {
+        match exemption {
+            Exemption::Kept(message) => Self::new(ReasonCode::Kept, message),
+            Exemption::Unsafe(message) => Self::new(ReasonCode::Unknown, message),
+        }
+    }
+}
+
+impl Entry {
+    pub fn new(finding: &Finding, now: Timestamp) -> Self {
+        let (rule, subject) = (finding.rule, finding.subject.clone());
+        Self {
+            rule,
+            subject,
+            first_seen: now,
+            deletes: None,
+            exemption: None,
+            fell_due: None,
+            at_breaker: None,
+            is_urgent: false,
+            attempts: None,
+        }
+    }
+
+    pub fn was_acted_on(&self) -> bool {
+        self.attempts.as_ref().is_some_and(|attempts| attempts.accepted)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Refusal {
+    pub until: Timestamp,
+    pub error: String,
+    #[serde(flatten)]
+    pub codes: ErrorCodes,
+}
+
+impl Refusal {
+    pub fn error(&self) -> Notice {
+        self.codes.with(&self.error)
+    }
+}
+
+/// The last time that Azure's lists were read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LastListing {
+    pub at: Timestamp,
+    /// How long our share of Azure's rate limits needs to recover from those lists.
+    pub rest_seconds: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+impl LastListing {
+    pub fn next(&self, every: Duration) -> Timestamp {
+        let rest = Duration::from_secs(self.rest_seconds);
+        let wait = match self.error {
+            _ if every.is_zero() => Duration::ZERO,
+            // A list that failed early cost next to nothing, so the next sweep may try again.
+            Some(_) if rest <= Duration::from_secs(1) => Duration::ZERO,
+            Some(_) => rest,
+            // A CronJob's runs are never quite a minute apart, and one that is early must not skip its turn.
+            None => rest.max(every - (every / 6).min(Duration::from_secs(10))),
+        };
+        time::after(self.at, wait)
+    }
+
+    pub fn is_due(&self, every: Duration, now: Timestamp) -> bool {
+        now >= self.next(every) || now < self.at
+    }
+
+    pub fn failure(&self) -> Option<ApiError> {
+        Some(ApiError::new(ErrorKind::Other, "Azure's lists failed, and are not due again yet", self.error.as_ref()?))
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Unreadable {
+    Newer(u64),
+    Damaged(String),
+}
+
+impl Ledger {
+    pub fn decode(text: &str) -> Result<Self, Unreadable> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u64,
+        }
+        let damaged = |why: serde_json::Error| Unreadable::Damaged(crate::util::text::excerpt(&why.to_string()));
+        match serde_json::from_str::<Header>(text).map_err(damaged)?.format {
+            FORMAT => added_names::decode(text).map_err(damaged),
+            0 => Err(Unreadable::Damaged("there is no format 0".to_owned())),
+            newer => Err(Unreadable::Newer(newer)),
+        }
+    }
+
+    pub fn encode(&self) -> String {
+        added_names::encode(self, added_names::IN_LEDGER)
+    }
+
+    /// Stores the settings of this sweep. If the resource group has changed, only the history is kept.
+    pub fn adopt(&mut self, settings: &Settings) {
+        if self.settings.as_ref().is_some_and(|old| old.scope != settings.scope) {
+            *self = Self { history: std::mem::take(&mut self.history), ..Self::default() };
+        }
+        self.settings = Some(settings.clone());
+    }
+
+    /// Drops the findings that do not fit in the ConfigMap. Their grace period starts when there is room again.
+    ///
+    /// It keeps first the findings that block scale-up, then the others about NodeClaims and Nodes, then orphans, and
+    /// last the findings that are only reported. Within each group it keeps the oldest.
+    pub fn trim_to_fit(&mut self) {
+        if self.findings.len() <= ALWAYS_FIT && self.deletions.len() <= ALWAYS_FIT {
+            return;
+        }
+        let mut entries: Vec<_> = std::mem::take(&mut self.findings).into_iter().collect();
+        entries.sort_by_key(|(_, entry)| {
+            (!entry.rule.acts(), !entry.is_urgent, entry.subject.kind.is_in_azure(), entry.first_seen)
+        });
+        let counted = serde_json::to_vec(&self.deletions).map_or(0, |json| json.len());
+        let mut room = FINDINGS_BYTES.saturating_sub(counted.saturating_sub(DELETIONS_BYTES));
+        for (key, entry) in entries {
+            let names = [entry.rule.as_str(), entry.subject.kind.as_str(), entry.deletes.map_or("", Kind::as_str)];
+            let extra = if names.into_iter().any(added_names::is_new) { added_names::EXTRA_BYTES } else { 4 };
+            let size = key.len() + serde_json::to_vec(&entry).map_or(0, |json| json.len()) + extra;
+            let Some(left) = room.checked_sub(size) else { break };
+            room = left;
+            self.findings.insert(key, entry);
+        }
+    }
+}
+
+#[cfg(test)]
+mod rollback;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,69 @@
+//! Why a call to Azure or to the API server gave no usable answer.
+
+use std::time::Duration;
+
+use super::reason::{Notice, ReasonCode};
+
+/// What a caller can do about an error. [`ApiError::code`] is more detailed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ErrorKind {
+    /// We lack a right, or a deny assignment or policy refuses the call. The same call will fail for every resource of
+    /// this kind, so a retry does not help.
+    Denied,
+    /// A lock refuses the call. It may be on this resource alone.
+    Locked,
+    Throttled,
+    /// Our own rate limit is used up, so the call was not sent.
+    ClientThrottled,
+    Timeout,
+    /// The object has changed, or another operation on it is in progress.
+    Conflict,
+    /// Azure reserves the NIC for this long after the create of its VM.
+    Reserved(Duration),
+    /// The object does not exist, or the API is not served.
+    NotFound,
+    Other,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{headline}{}{detail}", if detail.is_empty() { "" } else { ": " })]
+pub struct ApiError {
+    pub kind: ErrorKind,
+    pub code: ReasonCode,
+    /// Azure's own error code, such as `AuthorizationFailed`.
+    pub azure_code: Option<Box<str>>,
+    /// It names no single resource, so that a report can show many errors with one cause on one line.
+    pub headline: String,
+    pub detail: String,
+}
+
+impl ApiError {
+    pub fn new(kind: ErrorKind, headline: impl Into<String>, detail: impl Into<String>) -> Self {
+        let code = match kind {
+            ErrorKind::Denied => ReasonCode::AccessDenied,
+            ErrorKind::Locked => ReasonCode::ResourceLocked,
+            ErrorKind::Throttled => ReasonCode::Throttled,
+            ErrorKind::ClientThrottled => ReasonCode::ClientThrottled,
+            ErrorKind::Timeout => ReasonCode::Timeout,
+            ErrorKind::Conflict => ReasonCode::Conflict,
+            ErrorKind::Reserved(_) => ReasonCode::NicReserved,
+            ErrorKind::NotFound => ReasonCode::NotFound,
+            ErrorKind::Other => ReasonCode::RequestFailed,
+        };
+        Self { kind, code, azure_code: None, headline: headline.into(), detail: detail.into() }
+    }
+
+    /// An error of the kind [`ErrorKind::Other`] that has a code of its own.
+    pub fn other(code: ReasonCode, headline: impl Into<String>, detail: impl Into<String>) -> Self {
+        Self { code, ..Self::new(ErrorKind::Other, headline, detail) }
+    }
+
+    pub fn is_refusal(&self) -> bool {
+        matches!(self.kind, ErrorKind::Denied | ErrorKind::Locked)
+    }
+
+    /// This error's codes, with another message.
+    pub fn notice(&self, message: impl Into<String>) -> Notice {
+        Notice { azure_code: self.azure_code.as_deref().map(Into::into), ..self.code.with(message) }
+    }
+}

@@ -1,0 +1,216 @@
+//! Compares an observation with the ledger, and decides for each finding what happens to it now.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+
+use super::{breaker, resolution};
+use crate::{
+    config::{policy::Policy, settings::Settings},
+    facts::Missing,
+    ledger::{Entry, Exemption, Ledger, controls::Controls},
+    model::{
+        id::{MachineId, Name, ResourceType},
+        kind::Kind,
+        rule::Rule,
+    },
+    plan::{
+        entry::{BreakerOpen, Decision, Hold, PlanEntry},
+        observation::Observation,
+    },
+    rules::finding::{Finding, Problem, Protection},
+    util::time,
+};
+
+#[derive(Default)]
+pub struct Plan {
+    /// In the order of the rules, then oldest first.
+    pub items: Vec<PlanEntry>,
+    pub breaker_open: Option<BreakerOpen>,
+    /// The rule of each finding that became due in this sweep.
+    pub fell_due: Vec<Rule>,
+}
+
+/// All that a decision depends on, apart from the ledger.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub observation: &'a Observation,
+    pub controls: &'a Controls,
+    pub policy: &'a Policy,
+    pub now: Timestamp,
+}
+
+/// Returns the plan, and the ledger with this sweep's findings in it.
+pub fn decide(inputs: Inputs<'_>, mut ledger: Ledger) -> (Plan, Ledger) {
+    let Inputs { observation, controls, policy, now } = inputs;
+    ledger.adopt(&observation.settings);
+    expire(&mut ledger, observation, now);
+
+    let found = observation.evaluations.values().flat_map(|evaluation| &evaluation.findings);
+    let found: BTreeMap<_, _> = found.map(|finding| (finding.key(), finding)).collect();
+    let unchecked = drop_disproved(&mut ledger, &found, inputs);
+    let new = record_findings(&mut ledger, &found, now);
+
+    let mut plan = Plan::default();
+    for (key, entry) in &mut ledger.findings {
+        let is_verified = unchecked.get(key).is_none_or(|missing| *missing == Missing::Deferred);
+        let is_due =
+            due_at(entry.rule, entry.first_seen, policy).is_some_and(|due_at| now >= due_at) && !new.contains(key);
+        if is_due && is_verified && entry.exemption.is_none() && entry.fell_due.is_none() {
+            entry.fell_due = Some(time::whole_seconds(now));
+            ledger.history.fell_due(entry.rule, now);
+            plan.fell_due.push(entry.rule);
+        }
+        breaker::stamp(entry, policy, now);
+    }
+    if controls.paused.is_none() {
+        plan.breaker_open = breaker::check(&ledger, policy, observation.cluster.claims().len(), controls.approved);
+    }
+
+    let keys: BTreeSet<_> = found.keys().chain(ledger.findings.keys()).cloned().collect();
+    for key in keys {
+        let entry = ledger.findings.get(&key).cloned();
+        let finding =
+            found.get(&key).copied().cloned().or_else(|| Some(from_ledger(entry.as_ref()?, &observation.settings)));
+        let Some(finding) = finding else { continue };
+        let first_seen = entry.as_ref().map_or(now, |entry| entry.first_seen);
+        let due_at = due_at(finding.rule, first_seen, policy);
+        let decision = match (&finding.protection, due_at, &entry) {
+            (_, None, _) => Decision::Report,
+            (Some(protection), ..) => Decision::Protected(protection.clone()),
+            (_, _, None) => Decision::LedgerFull,
+            // Even with no grace period, two sweeps must see a finding.
+            (_, Some(due_at), _) if new.contains(&key) || now < due_at => Decision::Wait,
+            (_, _, Some(entry)) => {
+                when_due(entry, unchecked.get(&key), plan.breaker_open.as_ref(), &mut ledger, inputs)
+            }
+        };
+        plan.items.push(PlanEntry { key, finding, first_seen, due_at, decision });
+    }
+    plan.items.sort_by_cached_key(|item| (item.finding.rule, item.first_seen, item.finding.subject.name.clone()));
+    (plan, ledger)
+}
+
+/// The findings to act on, in order. Those that block scale-up come first. Then come those with the fewest attempts, so
+/// that one that always fails cannot use up every sweep.
+pub fn to_act_on(items: &[PlanEntry], ledger: &Ledger) -> Vec<(String, Entry)> {
+    let due = items.iter().filter(|item| item.decision == Decision::Act);
+    let mut due: Vec<_> =
+        due.filter_map(|item| Some((item.key.clone(), ledger.findings.get(&item.key)?.clone()))).collect();
+    due.sort_by_key(|(_, entry)| (!entry.is_urgent, entry.attempts.as_ref().map_or(0, |attempts| attempts.count)));
+    due
+}
+
+fn due_at(rule: Rule, first_seen: Timestamp, policy: &Policy) -> Option<Timestamp> {
+    policy.grace(rule).map(|grace| time::after(first_seen, grace))
+}
+
+/// Removes the deletes, refusals and back-offs that have run out.
+fn expire(ledger: &mut Ledger, observation: &Observation, now: Timestamp) {
+    ledger.history.advance(now);
+    ledger.deletions.retain(|_, at| time::between(*at, now) < breaker::WINDOW);
+    ledger.refusals.retain(|_, refusal| refusal.until > now);
+    ledger.pool_backoffs.retain(|pool, backoff| {
+        let claims = observation.cluster.claims().filter(|claim| claim.meta.pool.as_ref() == Some(pool));
+        !backoff.is_over(claims.filter_map(|claim| claim.registered).max(), now)
+    });
+}
+
+/// Drops the stored findings that this sweep has disproved. Keeps and returns those that it could not check.
+fn drop_disproved(
+    ledger: &mut Ledger,
+    found: &BTreeMap<String, &Finding>,
+    Inputs { observation, policy, now, .. }: Inputs<'_>,
+) -> BTreeMap<String, Missing> {
+    let mut unchecked = BTreeMap::new();
+    ledger.findings.retain(|key, entry| {
+        if found.contains_key(key) {
+            return true;
+        }
+        let Some(missing) = observation.missing(&entry.subject.address(), entry.rule) else {
+            let now_found = observation.evaluations.get(&entry.subject.address());
+            ledger.history.ended(entry, resolution::of(entry, now_found, &observation.facts(policy)), now);
+            return false;
+        };
+        unchecked.insert(key.clone(), missing);
+        true
+    });
+    unchecked
+}
+
+/// Returns the keys of the findings that no earlier sweep saw.
+fn record_findings(ledger: &mut Ledger, found: &BTreeMap<String, &Finding>, now: Timestamp) -> BTreeSet<String> {
+    let mut new = BTreeSet::new();
+    for (key, finding) in found {
+        let entry = ledger.findings.entry(key.clone()).or_insert_with(|| {
+            new.insert(key.clone());
+            Entry::new(finding, now)
+        });
+        // A time far in the future comes from a wrong clock, and would delay the action until then.
+        entry.first_seen = Some(entry.first_seen).filter(|seen| !time::is_far_ahead(*seen, now)).unwrap_or(now);
+        entry.deletes = finding.deletes().map(|owned| owned.target().kind());
+        entry.exemption = finding.protection.as_ref().map(Exemption::from);
+        entry.is_urgent = finding.rule.acts() && finding.subject.kind == Kind::NodeClaim && finding.id.is_none();
+    }
+    ledger.trim_to_fit();
+    new
+}
+
+/// Applies each safety check in turn to a finding whose grace period has passed.
+fn when_due(
+    entry: &Entry,
+    missing: Option<&Missing>,
+    breaker_open: Option<&BreakerOpen>,
+    ledger: &mut Ledger,
+    Inputs { observation, controls, policy, now }: Inputs<'_>,
+) -> Decision {
+    // A read that was only deferred does not hold the action, because the confirmation makes all its own reads.
+    if let Some(error) = missing.and_then(Missing::failure) {
+        return Decision::Hold(Hold::Evidence(error.clone()));
+    }
+    if !policy.enforces(entry.rule) {
+        return Decision::Observe;
+    }
+    if let Some(reason) = &controls.paused {
+        return Decision::Hold(Hold::Pause(reason.clone()));
+    }
+    if let Some(attempts) = entry.attempts.as_ref().filter(|attempts| attempts.retry_at > now) {
+        return Decision::Retry { at: attempts.retry_at, error: attempts.last_error() };
+    }
+    if let Some(refusal) = entry.deletes.and_then(|kind| ledger.refusals.get(&kind)) {
+        return Decision::Hold(Hold::Refusal(refusal.clone()));
+    }
+    if let Some(claim) = observation.cluster.claim(&entry.subject.name).filter(|_| entry.rule.has_pool_backoff())
+        && let Some(pool) = &entry.subject.pool
+        && let Some(until) = ledger.pool_backoffs.get_mut(pool).and_then(|it| it.holds(claim.meta.created, now))
+    {
+        return Decision::Hold(Hold::PoolBackoff { pool: pool.clone(), until });
+    }
+    match (observation.settings.name_mismatch_warning(), breaker_open) {
+        (Some(mismatch), _) if entry.deletes.is_some() => Decision::Hold(Hold::NameMismatch(mismatch)),
+        (_, Some(open)) if entry.rule.counts_for_breaker() && !breaker::lets_pass(entry, controls.approved) => {
+            Decision::Hold(Hold::Breaker(open.clone()))
+        }
+        _ => Decision::Act,
+    }
+}
+
+/// Stands in for a stored finding that this sweep could not check.
+fn from_ledger(entry: &Entry, settings: &Settings) -> Finding {
+    let id = Name::new(&entry.subject.name).and_then(|name| match entry.subject.kind {
+        Kind::Vm => Some(settings.scope.id(ResourceType::Vm, &name).to_string()),
+        Kind::Nic => Some(settings.scope.id(ResourceType::Nic, &name).to_string()),
+        Kind::Disk => Some(settings.scope.id(ResourceType::Disk, &name).to_string()),
+        Kind::Machine => Some(MachineId { pool: settings.machine_pool()?, name }.to_string()),
+        Kind::NodeClaim | Kind::Node => None,
+    });
+    Finding {
+        rule: entry.rule,
+        subject: entry.subject.clone(),
+        id,
+        vm_size: None,
+        problem: Problem::new("An earlier sweep found this, and this sweep did not check it again."),
+        action: None,
+        protection: entry.exemption.as_ref().map(Protection::from),
+    }
+}

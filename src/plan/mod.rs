@@ -1,0 +1,12 @@
+//! Decides what a sweep does, and records what came of it. Everything here is a pure function of plain data.
+
+mod breaker;
+pub mod decide;
+pub mod entry;
+pub mod observation;
+pub mod record;
+pub mod release;
+pub mod report;
+pub mod resolution;
+#[cfg(test)]
+mod tests;
