@@ -9,7 +9,8 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("config", &["model"]),
     ("facts", &["config"]),
     ("rules", &["facts"]),
-    ("ledger", &["rules"]),
+    ("diagnosis", &["rules"]),
+    ("ledger", &["diagnosis"]),
     ("plan", &["ledger"]),
     ("tls", &["model"]),
     ("azure", &["tls"]),
@@ -19,7 +20,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("gate", &["admin"]),
     ("cli", &["reaper", "gate"]),
 ];
-const PURE: [&str; 7] = ["util", "model", "config", "facts", "rules", "ledger", "plan"];
+const PURE: [&str; 8] = ["util", "model", "config", "facts", "rules", "diagnosis", "ledger", "plan"];
 const ONLY_IN_TESTS: [&str; 6] = ["fixture", "simulation", "layers.rs", "tests.rs", "rollback.rs", "properties.rs"];
 
 fn source_dir() -> &'static Path {

@@ -11,6 +11,7 @@ mod azure;
 mod cli;
 mod cluster;
 mod config;
+mod diagnosis;
 mod facts;
 #[cfg(test)]
 mod fixture;

@@ -158,3 +158,27 @@ tests:
         exp_samples:
           - {labels: '{alertname="NodeClaimGuardNeedsAPerson",rule="stopped-vm"}', value: 1}
           - {labels: '{alertname="NodeClaimGuardDeletionBlocked",rule="blocked-drain"}', value: 1}
+
+  - name: a NodePool without nodes keeps its alert while NodeClaims come and go, and while the reason changes
+    interval: 1m
+    input_series:
+      - *certificate
+      - *sweeps
+      - {series: 'nodeclaim_guard_reaper_diagnoses{pod="a",nodepool="gpu",reason="LaunchStalled"}', values: 1x5 stale 1x5 stale 1x5 stale}
+      - {series: 'nodeclaim_guard_reaper_diagnoses{pod="a",nodepool="gpu",reason="SubnetFull"}', values: _x20 1x9 stale}
+      - {series: 'nodeclaim_guard_reaper_diagnoses{pod="a",nodepool="web",reason="NoCapacity"}', values: 1x4 stale}
+      - {series: 'nodeclaim_guard_reaper_diagnoses{pod="a",nodepool="web",reason="KubeletSilent"}', values: 1x60}
+    promql_expr_test:
+      - expr: count_over_time(max by (nodepool) (ALERTS{alertname="NodeClaimGuardNodePoolCannotGetNodes"})[19m30s:1m])
+        eval_time: 30m
+        exp_samples: [{labels: '{nodepool="gpu"}', value: 20}]
+      - {expr: *firing, eval_time: 8m, exp_samples: []}
+      - {expr: *firing, eval_time: 35m, exp_samples: []}
+    alert_rule_test:
+      - alertname: NodeClaimGuardNodePoolCannotGetNodes
+        eval_time: 28m
+        exp_alerts:
+          - exp_labels: {nodepool: gpu, reason: SubnetFull, severity: critical}
+            exp_annotations:
+              summary: NodePool gpu cannot get nodes, because of SubnetFull.
+              runbook_url: docs/runbook.md#nodeclaimguardnodepoolcannotgetnodes

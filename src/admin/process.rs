@@ -15,13 +15,18 @@ use crate::{
     model::calls::{CallCounts, Operation, Outcome},
 };
 
-pub type Labels = Vec<(&'static str, &'static str)>;
+pub type Labels<'a> = Vec<(&'static str, &'a str)>;
 
 /// Writes one scrape.
 pub struct Scrape<'a>(DescriptorEncoder<'a>);
 
 impl Scrape<'_> {
-    pub fn gauges(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, i64)>) -> fmt::Result {
+    pub fn gauges<'a>(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (Labels<'a>, i64)>,
+    ) -> fmt::Result {
         let mut metric = self.0.encode_descriptor(name, help, None, MetricType::Gauge)?;
         series.into_iter().try_for_each(|(labels, value)| metric.encode_family(&labels)?.encode_gauge(&value))
     }
@@ -30,7 +35,12 @@ impl Scrape<'_> {
         self.0.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)
     }
 
-    pub fn counters(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, u64)>) -> fmt::Result {
+    pub fn counters(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (Labels<'static>, u64)>,
+    ) -> fmt::Result {
         let mut metric = self.0.encode_descriptor(name, help, None, MetricType::Counter)?;
         series.into_iter().try_for_each(|(labels, value)| {
             metric.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&value, None)

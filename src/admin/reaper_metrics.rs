@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 use tokio::time::sleep;
 
+use crate::diagnosis::memory::Remembered;
 use crate::{
     admin::process::{Scrape, on_scrape, seconds},
     cluster::{
@@ -100,6 +101,25 @@ fn write(scrape: &mut Scrape<'_>, summary: &Summary) -> fmt::Result {
         "reaper_oldest_finding_timestamp_seconds",
         "When each rule's oldest finding was first seen.",
         oldest,
+    )?;
+    // Anyone who can edit the ledger can choose these names, and the encoder does not escape them.
+    let diagnoses = summary
+        .diagnoses
+        .iter()
+        .filter(|it| it.node_pool.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)));
+    let by_cause = |value: fn(&Remembered) -> usize| {
+        diagnoses.clone().map(move |it| {
+            (
+                vec![("nodepool", it.node_pool.as_str()), ("reason", it.reason_code.as_str())],
+                value(it).try_into().unwrap_or(i64::MAX),
+            )
+        })
+    };
+    scrape.gauges("reaper_diagnoses", "Diagnoses of the last sweep.", by_cause(|it| it.count))?;
+    scrape.gauges(
+        "reaper_pending_pods",
+        "Pods that are pending because of each cause.",
+        by_cause(|it| it.pending_pods),
     )?;
     scrape.gauge(
         "reaper_creates_in_flight",

@@ -4,6 +4,7 @@ pub mod access;
 mod answer;
 mod arm;
 mod az;
+mod capacity;
 mod cloud;
 mod credentials;
 pub mod rate_limiter;

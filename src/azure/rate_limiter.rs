@@ -102,7 +102,9 @@ fn limits(operation: Operation) -> &'static [Limit] {
         GetVm | GetDisk => &[Limit::IdentityReads, Limit::VmReads],
         GetNic => &[Limit::IdentityReads, Limit::NetworkReads],
         GetMachine => &[Limit::IdentityReads, Limit::Machines],
-        ListVms | ListNics | ListDisks | ListMachines | ListAccess => &[Limit::IdentityReads],
+        ListVms | ListNics | ListDisks | ListMachines | ListAccess | ListQuotas | ListSubnetUse => {
+            &[Limit::IdentityReads]
+        }
         DeleteVm | DeleteDisk => &[Limit::ComputeDeletes],
         DeleteNic => &[Limit::NetworkDeletes],
         DeleteMachine => &[Limit::Machines],

@@ -37,7 +37,7 @@ impl Api {
             GetDisk | ListDisks | DeleteDisk => Some(Self::Disks),
             GetMachine | ListMachines => Some(Self::MachineReads),
             DeleteMachine => Some(Self::MachineDeletes),
-            ListAccess => None,
+            ListAccess | ListQuotas | ListSubnetUse => None,
         }
     }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 
+use crate::model::failure::Failure;
 use crate::{
     azure::answer::ArmError,
     model::{
@@ -63,6 +64,7 @@ struct Resource<P> {
     properties: P,
     resources: Option<Vec<Reference>>,
     managed_by: Option<String>,
+    location: Option<String>,
 }
 
 fn resource<'a, P: Deserialize<'a>>(json: &'a [u8]) -> Option<Resource<P>> {
@@ -108,9 +110,13 @@ optional_fields! {
     Storage { os_disk: Reference, data_disks: Vec<DataDiskEntry> }
     DataDiskEntry { delete_option: String }
     Network { network_interfaces: Vec<Reference> }
-    InstanceView { statuses: Vec<ArmError> }
+    InstanceView { statuses: Vec<ArmError>, extensions: Vec<ExtensionView> }
+    ExtensionView { name: String, statuses: Vec<ExtensionStatus> }
+    ExtensionStatus { level: String, message: String }
+    IpConfiguration { properties: IpProperties }
+    IpProperties { subnet: Reference }
     NicProperties {
-        resource_guid: String, provisioning_state: String, ip_configurations: Vec<IgnoredAny>,
+        resource_guid: String, provisioning_state: String, ip_configurations: Vec<IpConfiguration>,
         virtual_machine: IgnoredAny, private_endpoint: IgnoredAny, private_link_service: IgnoredAny,
         hosted_workloads: Vec<IgnoredAny>,
     }
@@ -128,9 +134,14 @@ optional_fields! {
 }
 
 pub fn vm(json: &[u8]) -> Option<Vm> {
-    let Resource::<VmProperties> { id, tags: raw_tags, properties, resources, .. } = resource(json)?;
-    let statuses: Vec<_> =
-        properties.instance_view.and_then(|view| view.statuses).iter().flatten().map(ArmError::parts).collect();
+    let Resource::<VmProperties> { id, tags: raw_tags, properties, resources, location, .. } = resource(json)?;
+    let view = properties.instance_view.unwrap_or_default();
+    let statuses: Vec<_> = view.statuses.iter().flatten().map(ArmError::parts).collect();
+    // AKS gives the extension of a Machine's VM another name, which also has "cse" in it.
+    let is_bootstrap = |it: &ExtensionView| it.name.as_ref().is_some_and(|name| name.to_lowercase().contains("cse"));
+    let mut of_bootstrap =
+        view.extensions.into_iter().flatten().filter(is_bootstrap).flat_map(|it| it.statuses).flatten();
+    let bootstrap_error = of_bootstrap.find(|status| is(&status.level, "Error"));
     let status = |prefix: &str| {
         statuses.iter().find_map(|(code, message)| {
             let (start, rest) = code.split_at_checked(prefix.len())?;
@@ -158,6 +169,8 @@ pub fn vm(json: &[u8]) -> Option<Vm> {
         error: status("ProvisioningState/failed").and_then(|(reason, message)| error(reason, message)),
         has_statuses: !statuses.is_empty(),
         bootstrapped: has_extension(BOOTSTRAP_EXTENSIONS),
+        bootstrap_error: bootstrap_error.map(|it| Box::new(Failure::of_bootstrap(&it.message.unwrap_or_default()))),
+        region: location.as_deref().and_then(Name::new),
         has_billing_extension: has_extension(BILLING_EXTENSIONS),
         has_unnamed_extension: resources.iter().flatten().any(|extension| extension.name().is_none()),
         data_disks: storage.as_ref().map(|storage| storage.data_disks.iter().flatten().map(data_disk).collect()),
@@ -175,7 +188,8 @@ pub fn nic(json: &[u8]) -> Option<Nic> {
         tags: tags(&raw_tags),
         state: state(properties.provisioning_state),
         in_use: users.iter().any(Option::is_some) || properties.hosted_workloads.is_some_and(|all| !all.is_empty()),
-        addresses: properties.ip_configurations.map_or(0, |all| all.len().try_into().unwrap_or(u32::MAX)),
+        addresses: properties.ip_configurations.as_ref().map_or(0, |all| all.len().try_into().unwrap_or(u32::MAX)),
+        subnet: properties.ip_configurations.into_iter().flatten().find_map(|it| it.properties?.subnet?.id),
     })
 }
 

@@ -9,7 +9,7 @@ use crate::{
     azure::{self, CloudName},
     cli::{
         help,
-        values::{self, Listen},
+        values::{self, FailOn, Listen},
     },
     config::policy::MaxDeletions,
     gate::verdict::OnUnknown,
@@ -46,10 +46,10 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Say what is stuck or leaking, grouped by cause. Changes nothing
+    /// Say why pods are pending, and what is stuck or leaking. Changes nothing
     #[command(after_help = include_str!("help/status.txt"))]
     Status(StatusArgs),
-    /// Show what is wrong with one NodeClaim, Node, VM or NIC. Changes nothing
+    /// Show what is wrong with one pod, NodePool, NodeClaim, Node, VM or NIC. Changes nothing
     #[command(after_help = include_str!("help/explain.txt"))]
     Explain(ExplainArgs),
     /// Remove Karpenter's finalizer from deleting objects whose VM is gone
@@ -238,13 +238,19 @@ pub struct StatusArgs {
     /// Show how the findings of the past 30 days ended
     #[arg(long, conflicts_with = "pool")]
     pub history: bool,
+    /// Keep running, and show the answer again when it changes
+    #[arg(short, long, conflicts_with = "history")]
+    pub watch: bool,
+    /// Exit with 4 if a problem matches: any, a rule or a reason code
+    #[arg(long, value_name = "WHAT", value_delimiter = ',', value_parser = values::fail_on, conflicts_with_all = ["history", "watch"])]
+    pub fail_on: Vec<FailOn>,
     #[command(flatten)]
     pub sweep: SweepArgs,
 }
 
 #[derive(Args)]
 pub struct ExplainArgs {
-    /// A name, KIND/NAME, a providerID or an Azure resource ID
+    /// A name, KIND/NAME, pod/NAMESPACE/NAME, a providerID or an Azure resource ID
     #[arg(value_parser = values::text)]
     pub name: String,
     #[command(flatten)]
@@ -380,7 +386,10 @@ pub fn program() -> &'static str {
 }
 
 pub fn command() -> clap::Command {
-    Cli::command().mut_args(with_variable).mut_subcommands(|command| help::shorten(command.mut_args(with_variable)))
+    let command = Cli::command().mut_args(with_variable);
+    let command = command.mut_subcommands(|command| help::shorten(command.mut_args(with_variable)));
+    // NODECLAIM_GUARD_WATCH is for `reap`. Where it is set, `status` must still end.
+    command.mut_subcommand("status", |status| status.mut_arg("watch", |watch| watch.env(None)))
 }
 
 pub fn parse() -> Cli {

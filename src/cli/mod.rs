@@ -36,6 +36,8 @@ enum Exit {
     Usage = 2,
     /// The circuit breaker holds deletes.
     Breaker = 3,
+    /// Something matches `--fail-on`.
+    Matched = 4,
 }
 
 /// Why a command could not do its job.
@@ -48,6 +50,10 @@ struct Fatal {
 impl Fatal {
     fn usage(code: ReasonCode, message: impl ToString) -> Self {
         Self { exit: Exit::Usage, error: code.with(message.to_string()) }
+    }
+
+    fn is_usage(&self) -> bool {
+        self.exit == Exit::Usage
     }
 
     fn failed(code: ReasonCode, message: impl ToString) -> Self {

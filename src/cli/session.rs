@@ -5,17 +5,24 @@ use std::sync::Arc;
 use crate::{
     azure::{Arm, Role, access::Lock},
     cli::{Fatal, args::SweepArgs},
-    cluster::{Kubernetes, inspect::Workload},
+    cluster::{Cluster, Kubernetes, inspect::Workload},
+    diagnosis::{Symptoms, crd_problem},
     model::{
         error::ApiError,
         reason::{Notice, ReasonCode},
+        symptoms::CRDS,
     },
     plan::{
         entry::PlanEntry,
         observation::Observation,
         report::{ReaperWorkload, Report},
     },
-    reaper::{self, Reaper, store::Store},
+    reaper::{
+        self, Reaper,
+        diagnose::{CapacityCache, Diagnoser, diagnose},
+        follow::Follower,
+        store::Store,
+    },
 };
 
 /// The connections, and the ledger as far as it can be read.
@@ -29,6 +36,7 @@ pub struct Session {
     pub workloads: Result<Vec<Workload>, ApiError>,
     /// Why the installation may be in another namespace than the one that was read.
     pub namespace_warning: Option<Notice>,
+    capacity: CapacityCache,
 }
 
 pub struct Inspection {
@@ -57,7 +65,16 @@ impl Session {
             ))),
             (None, _) => None,
         };
-        Ok(Self { cluster, azure, reaper, store, ledger_error, workloads, namespace_warning })
+        Ok(Self {
+            cluster,
+            azure,
+            reaper,
+            store,
+            ledger_error,
+            workloads,
+            namespace_warning,
+            capacity: CapacityCache::default(),
+        })
     }
 
     pub async fn inspect(&mut self) -> Result<Inspection, reaper::Error> {
@@ -65,6 +82,70 @@ impl Session {
         let observation = self.reaper.observation(&self.store.ledger);
         let observation =
             tokio::time::timeout(limit, observation).await.map_err(|_| reaper::Error::Deadline(limit))??;
+        Ok(self.decide(observation))
+    }
+
+    /// Like [`Self::inspect`], with a diagnosis. Also returns what that has read.
+    pub async fn diagnose(&mut self) -> Result<(Inspection, Symptoms), Fatal> {
+        let mut inspection = match self.inspect().await {
+            Ok(inspection) => inspection,
+            Err(error) => return Err(self.explain_failure(error).await),
+        };
+        let symptoms = self.add_diagnoses(&mut inspection).await;
+        Ok((inspection, symptoms))
+    }
+
+    /// For `status --watch`.
+    pub async fn inspect_again(&mut self, follower: &mut Follower) -> Result<Inspection, reaper::Error> {
+        let settings = self.store.ledger.settings.take();
+        (self.store, self.ledger_error) = match Store::load(&*self.cluster).await {
+            Ok(store) => (store, None),
+            Err(error) => (Store::default(), Some(error)),
+        };
+        // Without the settings, each observation would discover them again, and list the Machines for that.
+        self.store.ledger.settings = settings.or(self.store.ledger.settings.take());
+        let limit = self.reaper.policy.sweep_timeout;
+        let observation = tokio::time::timeout(limit, follower.observe(&self.reaper, &mut self.store.ledger)).await;
+        let mut inspection = self.decide(observation.map_err(|_| reaper::Error::Deadline(limit))??);
+        self.add_diagnoses(&mut inspection).await;
+        Ok(inspection)
+    }
+
+    fn diagnoser(&self) -> Diagnoser {
+        Diagnoser { cluster: self.cluster.clone(), azure: self.azure.clone() }
+    }
+
+    pub async fn symptoms(&self) -> Symptoms {
+        self.diagnoser().symptoms(self.reaper.policy.sweep_timeout / 3).await
+    }
+
+    async fn add_diagnoses(&mut self, Inspection { observation, report }: &mut Inspection) -> Symptoms {
+        let (symptoms, policy) = (self.symptoms().await, &self.reaper.policy);
+        let mut diagnoses = diagnose(observation, policy, &symptoms, &self.store.summary.diagnoses);
+        self.diagnoser().confirm(&mut diagnoses, (observation, policy, &symptoms), &mut self.capacity).await;
+        report.add_diagnoses(diagnoses);
+        symptoms
+    }
+
+    /// If NodeClaims cannot be listed, their CRD may say why.
+    async fn explain_failure(&self, error: reaper::Error) -> Fatal {
+        let crds =
+            if error.is_about_node_claims() { self.cluster.crds().await.unwrap_or_default() } else { Vec::new() };
+        let cause =
+            crds.iter().filter(|crd| crd.name == CRDS[0]).find_map(|crd| crd_problem(crd, true, self.cluster.now()));
+        let mut fatal = Fatal::from(error);
+        if let Some(cause) = cause {
+            // A failing conversion webhook can also show as a timeout or a 429, which have many other causes.
+            let is_certain = fatal.error.reason_code == ReasonCode::CrdBroken
+                || crds.iter().any(|crd| crd.conversion_service.is_none() && crd.name == cause.name);
+            let (code, lead) = if is_certain { (cause.code, "") } else { (fatal.error.reason_code, "If this lasts: ") };
+            fatal.error =
+                code.with(format!("{}. {lead}{}", fatal.error.message.trim_end_matches('.'), cause.message()));
+        }
+        fatal
+    }
+
+    fn decide(&mut self, observation: Observation) -> Inspection {
         let mut report = self.reaper.decide(&mut self.store, &observation);
         report.warnings.extend(self.namespace_warning.clone());
         report.warnings.extend(self.ledger_error.iter().map(|error| {
@@ -77,7 +158,7 @@ impl Session {
             Err(_) => ReaperWorkload::Unknown,
         };
         report.note_schedule(workload, &self.store.ledger, self.store.summary.at);
-        Ok(Inspection { observation, report })
+        Inspection { observation, report }
     }
 
     /// Azure's locks, if some finding would delete a resource and we may read them.

@@ -9,6 +9,7 @@ use std::{
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::CancellationToken;
 
+use crate::reaper::diagnose::Diagnoser;
 use crate::{
     azure::{self, Arm, Cloud, CloudName, Identity, RateShare, Role},
     cli::{
@@ -123,6 +124,7 @@ impl SweepArgs {
 
     pub fn reaper(&self, cluster: Arc<Kubernetes>, azure: Arc<Arm>, base: Policy) -> Reaper {
         Reaper {
+            diagnoser: Some(Diagnoser { cluster: cluster.clone(), azure: azure.clone() }),
             azure,
             cluster,
             flags: self.azure.flags(),

@@ -3,6 +3,10 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use crate::{model::Mode, rules::modes::ForRule, util::time};
+use crate::{
+    model::{reason::ReasonCode, rule::Rule},
+    util::text,
+};
 
 /// A variable that is empty or blank counts as unset.
 pub fn variable(name: &str) -> Option<String> {
@@ -71,6 +75,28 @@ pub fn mode(input: &str) -> Result<ForRule<Mode>, String> {
 
 pub fn grace(input: &str) -> Result<ForRule<Duration>, String> {
     ForRule::parse(input, time::parse)
+}
+
+/// A value of `--fail-on`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailOn {
+    Any,
+    /// A rule stands for its own code.
+    Code(ReasonCode),
+}
+
+pub fn fail_on(input: &str) -> Result<FailOn, String> {
+    if input.trim().eq_ignore_ascii_case("any") {
+        return Ok(FailOn::Any);
+    }
+    let code = input.parse().map(Rule::code).or_else(|_| text::choose(input, ReasonCode::ALL, ReasonCode::as_str));
+    code.map(FailOn::Code).map_err(|_| {
+        let distance =
+            |code: &&ReasonCode| strsim::damerau_levenshtein(&input.to_lowercase(), &code.as_str().to_lowercase());
+        let near = ReasonCode::ALL.iter().min_by_key(distance).filter(|code| distance(code) <= 3);
+        let hint = near.map(|code| format!(". Did you mean {code}?")).unwrap_or_default();
+        format!("it must be any, a rule such as orphan-vm, or a reason code such as QuotaExceeded{hint}")
+    })
 }
 
 #[cfg(test)]

@@ -37,11 +37,12 @@ pub struct Path {
     accept: &'static str,
     /// How many items of a list to ask for at once.
     page: u32,
+    timeout: Duration,
 }
 
 impl Path {
     pub fn new(base: &str) -> Self {
-        Self { path: base.to_owned(), query: Vec::new(), accept: JSON, page: PAGE }
+        Self { path: base.to_owned(), query: Vec::new(), accept: JSON, page: PAGE, timeout: TIMEOUT }
     }
 
     pub fn join(mut self, segment: &str) -> Self {
@@ -61,6 +62,10 @@ impl Path {
 
     pub fn in_pages_of(self, page: u32) -> Self {
         Self { page, ..self }
+    }
+
+    pub fn waiting_up_to(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
     pub fn metadata_only(self) -> Self {
@@ -111,8 +116,9 @@ impl Reply {
         };
         let headline = text::excerpt(&format!("the API server answered {} {reason}", self.status));
         let error = ApiError::new(cause, headline, text::excerpt(&message));
-        // Kubernetes has no Status reason for these two errors, so we match their fixed phrases.
+        // Kubernetes has no Status reason for these errors, so we match their fixed phrases.
         let code = match self.status {
+            _ if message.contains("conversion webhook for") => ReasonCode::CrdBroken,
             500 if message.contains("failed calling webhook") => ReasonCode::WebhookUnreachable,
             _ if message.contains("denied the request") || message.contains("denied request") => {
                 ReasonCode::AdmissionDenied
@@ -181,9 +187,10 @@ impl Api {
                 warnings.map(|warning| text::excerpt(&String::from_utf8_lossy(warning.as_bytes()))).collect();
             Ok(Reply { status: head.status.as_u16(), retry_after, warnings, body })
         };
-        let late =
-            |_| ApiError::new(ErrorKind::Timeout, format!("the API server timed out: no answer in {TIMEOUT:?}"), "");
-        tokio::time::timeout(TIMEOUT, exchange).await.map_err(late)?
+        let late = |_| {
+            ApiError::new(ErrorKind::Timeout, format!("the API server timed out: no answer in {:?}", path.timeout), "")
+        };
+        tokio::time::timeout(path.timeout, exchange).await.map_err(late)?
     }
 
     async fn fetch(&self, path: &Path) -> Result<Reply, ApiError> {

@@ -172,7 +172,7 @@ impl Cluster for Kubernetes {
         if !served.has_pools {
             return Ok(Vec::new());
         }
-        self.api.list(&karpenter(served.version).join("nodepools"), |pool| Some(wire::pool(pool))).await
+        self.api.list(&karpenter(served.version).join("nodepools"), |pool| Some(wire::symptoms::pool(pool))).await
     }
 
     async fn heartbeats(&self) -> Result<Heartbeats, ApiError> {

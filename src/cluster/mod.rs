@@ -6,6 +6,7 @@ pub mod inspect;
 mod installation;
 mod kubernetes;
 pub mod lease;
+mod symptoms;
 mod watch_cache;
 pub mod wire;
 

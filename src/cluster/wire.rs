@@ -1,6 +1,8 @@
 //! Reads Kubernetes' JSON into the model. Fields that are not named here, such as images and managed fields, are
 //! skipped.
 
+pub mod symptoms;
+
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
@@ -9,8 +11,9 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{
     model::{
-        cluster::{Meta, Node, NodeClaim, NodePool, Volumes},
-        id::{MachineId, ProviderId},
+        cluster::{Meta, Node, NodeClaim, Volumes},
+        failure::Failure,
+        id::{MachineId, Name, ProviderId},
         kind::Kind,
         naming,
         workload::{Attachment, Pdb, Pod},
@@ -54,7 +57,6 @@ enum Word {
     Drained,
     VolumesDetached,
     InstanceTerminating,
-    Ready,
     AwaitingReconciliation,
     TerminationGracePeriodElapsed,
     NodeClaim,
@@ -68,6 +70,8 @@ optional_fields! {
     KnownLabels {
         #[serde(rename = "karpenter.sh/nodepool")] pool: String,
         #[serde(rename = "node.kubernetes.io/instance-type")] vm_size: String,
+        #[serde(rename = "topology.kubernetes.io/region")] region: String,
+        #[serde(rename = "topology.kubernetes.io/zone")] zone: String,
         #[serde(rename = "kubernetes.azure.com/hostedvm")] hosted_vm: IgnoredAny,
     }
     Annotations {
@@ -82,20 +86,21 @@ optional_fields! {
     // `v1beta1` allows any text as a condition's time.
     Condition { r#type: Word, status: Word, last_transition_time: String, reason: Word, message: String }
     ClaimSpec { node_class_ref: NodeClassRef }
-    NodeClassRef { group: String, api_version: String, kind: String }
+    NodeClassRef { group: String, api_version: String, kind: String, name: String }
     ClaimStatus { #[serde(rename = "providerID")] provider_id: String, node_name: String, conditions: Vec<Condition> }
     NodeSpec { #[serde(rename = "providerID")] provider_id: String, unschedulable: bool, taints: Vec<Taint> }
     Taint { key: String }
-    NodeStatus { conditions: Vec<NodeCondition>, volumes_attached: Vec<AttachedVolume> }
-    NodeCondition { r#type: Word, status: Word }
+    NodeStatus { conditions: Vec<symptoms::AnyCondition>, volumes_attached: Vec<AttachedVolume> }
     AttachedVolume { name: String }
-    PodSpec { tolerations: Vec<Toleration>, volumes: Vec<PodVolume> }
+    PodSpec { node_name: String, tolerations: Vec<Toleration>, volumes: Vec<PodVolume> }
     Toleration { key: String, operator: String, value: String, effect: String }
     PodVolume { persistent_volume_claim: IgnoredAny, ephemeral: IgnoredAny }
     PodStatus { phase: String }
     PdbSpec { selector: LabelSelector }
     PdbStatus { disruptions_allowed: i64 }
     AttachmentSpec { node_name: String, source: AttachmentSource }
+    AttachmentStatus { detach_error: VolumeError }
+    VolumeError { message: String }
     AttachmentSource { persistent_volume_name: String }
     VolumeSpec { csi: Csi, azure_disk: AzureDisk }
     Csi { volume_handle: String }
@@ -160,6 +165,7 @@ impl NodeClassRef {
 }
 
 pub fn claim(object: ClaimObject) -> NodeClaim {
+    let zone = object.metadata.labels.as_ref().and_then(|labels| given(labels.zone.clone()));
     let (meta, annotations) = object.metadata.into_parts(Kind::NodeClaim);
     let status = object.status.unwrap_or_default();
     let condition = |name: Word| status.conditions.iter().flatten().find(|condition| condition.r#type == Some(name));
@@ -167,9 +173,10 @@ pub fn claim(object: ClaimObject) -> NodeClaim {
         let condition = condition(name).filter(|condition| condition.status == Some(Word::True))?;
         Some(condition.last_transition_time.as_ref().and_then(|time| time.parse().ok()).unwrap_or(meta.created))
     };
-    let launch_error = condition(Word::Launched)
-        .filter(|launched| launched.status != Some(Word::True) && launched.reason != Some(Word::AwaitingReconciliation))
-        .and_then(|launched| given(launched.message.clone()));
+    let error = |name: Word| {
+        let unmet = |it: &&Condition| it.status != Some(Word::True) && it.reason != Some(Word::AwaitingReconciliation);
+        given(condition(name).filter(unmet)?.message.clone())
+    };
     NodeClaim {
         other_provisioner: object.spec.and_then(|spec| spec.node_class_ref?.unless_karpenters()),
         has_conditions: status.conditions.as_ref().is_some_and(|conditions| !conditions.is_empty()),
@@ -177,6 +184,7 @@ pub fn claim(object: ClaimObject) -> NodeClaim {
         machine: annotations.machine.as_deref().map(str::trim).and_then(MachineId::parse),
         machine_annotation: annotations.machine,
         node_name: given(status.node_name.clone()),
+        zone,
         launched: since(Word::Launched),
         registered: since(Word::Registered),
         initialized: since(Word::Initialized),
@@ -188,7 +196,8 @@ pub fn claim(object: ClaimObject) -> NodeClaim {
             Some(said) if said.reason == Some(Word::TerminationGracePeriodElapsed) => Volumes::GracePeriodElapsed,
             Some(_) => Volumes::Awaited,
         },
-        launch_error: launch_error.map(|message| text::excerpt(&message)),
+        launch_error: error(Word::Launched).map(|message| Box::new(Failure::parse(&message))),
+        initialization_error: error(Word::Initialized).map(|message| text::excerpt(&message)),
         create_timeout: annotations.create_timeout,
         meta,
     }
@@ -197,12 +206,15 @@ pub fn claim(object: ClaimObject) -> NodeClaim {
 pub fn node(object: NodeObject) -> Node {
     let owner = object.metadata.owner(Word::NodeClaim).and_then(|owner| owner.name.clone());
     let has_hosted_label = object.metadata.labels.as_ref().is_some_and(|labels| labels.hosted_vm.is_some());
+    let region = object.metadata.labels.as_ref().and_then(|labels| Name::new(labels.region.as_ref()?));
     let (meta, _) = object.metadata.into_parts(Kind::Node);
     let (spec, status) = (object.spec.unwrap_or_default(), object.status.unwrap_or_default());
     // Karpenter's `v1beta1` uses the second name for this taint.
     let disrupted = |taint: &Taint| is(&taint.key, DISRUPTED) || is(&taint.key, "karpenter.sh/disruption");
     let volumes = status.volumes_attached.into_iter().flatten().map(|volume| volume.name.unwrap_or_default());
     let provider_id = spec.provider_id.as_deref().and_then(ProviderId::parse);
+    let ready = status.conditions.iter().flatten().find(|condition| condition.is_of_type("Ready"));
+    let not_ready = ready.and_then(|ready| ready.unmet(meta.created));
     Node {
         vm_by_name: match provider_id {
             None => naming::vm_of_node_name(&meta.name, meta.pool.as_deref(), owner.as_deref()),
@@ -210,11 +222,9 @@ pub fn node(object: NodeObject) -> Node {
         },
         provider_id,
         is_hosted: has_hosted_label || spec.taints.iter().flatten().any(|taint| is(&taint.key, HOSTED_VM)),
-        ready: status
-            .conditions
-            .iter()
-            .flatten()
-            .any(|condition| condition.r#type == Some(Word::Ready) && condition.status == Some(Word::True)),
+        ready: ready.is_some() && not_ready.is_none(),
+        not_ready: not_ready.map(Box::new),
+        region,
         cordoned_or_tainted: spec.unschedulable == Some(true) || spec.taints.iter().flatten().any(disrupted),
         made_by_karpenter: owner.is_some() || meta.pool.is_some() || meta.has_karpenter_finalizer(),
         volumes: volumes.map(|volume| text::excerpt(last_segment(&volume))).collect(),
@@ -223,9 +233,10 @@ pub fn node(object: NodeObject) -> Node {
     }
 }
 
-pub fn pool(object: Object) -> NodePool {
-    let (meta, annotations) = object.metadata.into_parts(Kind::NodeClaim);
-    NodePool { name: meta.name, keep: meta.keep, create_timeout: annotations.create_timeout }
+impl PodVolume {
+    fn is_persistent(&self) -> bool {
+        self.persistent_volume_claim.or(self.ephemeral).is_some()
+    }
 }
 
 impl Toleration {
@@ -240,24 +251,24 @@ impl Toleration {
 }
 
 pub fn pod(Object { metadata, spec, status }: Object<PodSpec, PodStatus, BTreeMap<String, String>>) -> Pod {
-    let PodSpec { tolerations, volumes } = spec.unwrap_or_default();
+    let PodSpec { node_name, tolerations, volumes } = spec.unwrap_or_default();
     let has_owner = |kind| metadata.owner_references.iter().flatten().any(|owner| owner.kind == Some(kind));
     let annotations = metadata.annotations.unwrap_or_default();
     let phase = status.unwrap_or_default().phase;
     let is_finished = is(&phase, "Succeeded") || is(&phase, "Failed");
     let is_static = annotations.mirror.is_some() || has_owner(Word::Node);
-    let is_persistent = |volume: &PodVolume| volume.persistent_volume_claim.or(volume.ephemeral).is_some();
     Pod {
         namespace: metadata.namespace.unwrap_or_default(),
         name: metadata.name,
         labels: metadata.labels.unwrap_or_default(),
+        node: given(node_name),
         is_work: !is_finished && !is_static && !has_owner(Word::DaemonSet),
         is_left_by_karpenter: is_finished
             || is_static
             || tolerations.iter().flatten().any(Toleration::covers_disruption),
         is_finished,
         ends: metadata.deletion_timestamp,
-        persistent_volumes: volumes.iter().flatten().filter(|volume| !is_finished && is_persistent(volume)).count(),
+        persistent_volumes: volumes.iter().flatten().filter(|volume| !is_finished && volume.is_persistent()).count(),
         // The value may be a duration. To be safe, we treat the pod as protected even after that duration.
         do_not_disrupt: !is_finished
             && annotations.do_not_disrupt.is_some_and(|value| !value.trim().eq_ignore_ascii_case("false")),
@@ -271,10 +282,16 @@ pub fn pdb(Object { metadata, spec, status }: Object<PdbSpec, PdbStatus>) -> Pdb
     Pdb { namespace: metadata.namespace.unwrap_or_default(), name: metadata.name, selector, disruptions_allowed }
 }
 
-pub fn attachment(Object { metadata, spec, .. }: Object<AttachmentSpec>) -> Option<Attachment> {
+pub fn attachment(Object { metadata, spec, status }: Object<AttachmentSpec, AttachmentStatus>) -> Option<Attachment> {
     let spec = spec?;
-    let volume = spec.source.and_then(|source| source.persistent_volume_name).unwrap_or(metadata.name);
-    Some(Attachment { node: spec.node_name?, volume })
+    Some(Attachment {
+        node: spec.node_name?,
+        volume: spec.source.and_then(|source| source.persistent_volume_name).unwrap_or_else(|| metadata.name.clone()),
+        created: metadata.creation_timestamp.unwrap_or_default(),
+        deleting_since: metadata.deletion_timestamp,
+        detach_error: status.and_then(|status| Some(text::excerpt(&status.detach_error?.message?))),
+        name: metadata.name,
+    })
 }
 
 /// The name of the disk that a PersistentVolume refers to, in lower case.

@@ -23,6 +23,14 @@ pub struct Workloads<'a> {
     attached: usize,
 }
 
+impl<'a> Workloads<'a> {
+    /// A pod that several PodDisruptionBudgets select. The API server refuses to evict it, whatever they allow.
+    pub fn overlap(&self) -> Option<(&'a Pod, Vec<&'a Pdb>)> {
+        let covering = |pod: &&'a Pod| (*pod, Vec::from_iter(self.pdbs.iter().copied().filter(|pdb| pdb.covers(pod))));
+        self.pods.iter().filter(|pod| pod.is_work && pod.ends.is_none()).map(covering).find(|(_, pdbs)| pdbs.len() > 1)
+    }
+}
+
 impl<'a> Facts<'a> {
     pub fn workloads(&self, node: &'a Node) -> Result<Workloads<'a>, Missing> {
         let (pods, pdbs) = (self.reads.pods_on(&node.meta.name)?, self.reads.pdbs()?);

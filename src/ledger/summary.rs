@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    diagnosis::memory::Remembered,
     model::{calls::CallCounts, rule::Rule},
     util::macros::words,
 };
@@ -47,6 +48,8 @@ pub struct Summary {
     pub creates_timed_out: u64,
     pub actions: BTreeMap<Rule, BTreeMap<ActionResult, u64>>,
     pub calls: CallCounts,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub diagnoses: Vec<Remembered>,
 }
 
 pub fn add_to(total: &mut u64, by: u64) {

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 
+use crate::model::failure::Failure;
 use crate::{
     model::{
         error::ApiError,
@@ -70,6 +71,7 @@ pub struct Vm {
     pub state: Provisioning,
     pub created: Option<Timestamp>,
     pub size: Option<String>,
+    pub region: Option<Name>,
     /// Whether Azure's response had statuses. Only a direct GET returns them, and `power` and `error` come from them.
     pub has_statuses: bool,
     /// In lower case.
@@ -77,6 +79,8 @@ pub struct Vm {
     pub error: Option<AzureError>,
     /// Whether the VM has the bootstrap extension. Only a direct GET is certain to show extensions.
     pub bootstrapped: bool,
+    /// Why the bootstrap extension failed. Only a direct GET shows this.
+    pub bootstrap_error: Option<Box<Failure>>,
     /// Karpenter adds this extension last, so it shows that Karpenter finished the create.
     pub has_billing_extension: bool,
     /// An extension without a name may be the bootstrap or the billing extension.
@@ -119,6 +123,8 @@ pub struct Nic {
     /// Whether a VM, a private endpoint, a private link service or a hosted workload uses the NIC.
     pub in_use: bool,
     pub addresses: u32,
+    /// The ID of its subnet.
+    pub subnet: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

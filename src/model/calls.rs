@@ -23,13 +23,16 @@ words! {
         DeleteMachine = "delete_machine",
         /// Rights, locks and deny assignments, which only `doctor` reads.
         ListAccess = "list_access",
+        /// These two confirm a diagnosis, for a person's command.
+        ListQuotas = "list_quotas",
+        ListSubnetUse = "list_subnet_use",
     }
 }
 
 impl Operation {
     pub const OF_GATE: &[Self] = &[Self::GetVm, Self::GetMachine];
-    /// Every operation except the last, which only `doctor` uses.
-    pub const OF_REAPER: &[Self] = Self::ALL.split_at(Self::ALL.len() - 1).0;
+    /// Every operation except the last three.
+    pub const OF_REAPER: &[Self] = Self::ALL.split_at(Self::ALL.len() - 3).0;
 
     /// The call that deletes a resource of this kind. `None` for a Kubernetes object.
     pub fn deleting(kind: Kind) -> Option<Self> {
@@ -53,7 +56,8 @@ impl Operation {
     }
 
     pub fn is_list(self) -> bool {
-        matches!(self, Self::ListVms | Self::ListNics | Self::ListDisks | Self::ListMachines | Self::ListAccess)
+        use Operation::*;
+        matches!(self, ListVms | ListNics | ListDisks | ListMachines | ListAccess | ListQuotas | ListSubnetUse)
     }
 
     pub fn is_delete(self) -> bool {
@@ -74,6 +78,8 @@ impl Operation {
             }
             Self::DeleteMachine => "Microsoft.ContainerService/managedClusters/agentPools/deleteMachines/action",
             Self::ListAccess => "Microsoft.Authorization/*/read",
+            Self::ListQuotas => "Microsoft.Compute/locations/usages/read",
+            Self::ListSubnetUse => "Microsoft.Network/virtualNetworks/usages/read",
         }
     }
 }

@@ -10,6 +10,7 @@ use crate::model::{
     keys,
     kind::Kind,
 };
+use crate::model::{failure::Failure, scaling::Scaling, symptoms::Condition};
 
 /// The metadata that NodeClaims and Nodes have in common.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,6 +75,7 @@ pub struct NodeClaim {
     pub machine_annotation: Option<String>,
     pub machine: Option<MachineId>,
     pub node_name: Option<String>,
+    pub zone: Option<String>,
     /// When each condition became true.
     pub launched: Option<Timestamp>,
     pub registered: Option<Timestamp>,
@@ -83,7 +85,9 @@ pub struct NodeClaim {
     pub terminating: Option<Timestamp>,
     pub volumes: Volumes,
     /// Karpenter's message about why the NodeClaim has not launched.
-    pub launch_error: Option<String>,
+    pub launch_error: Option<Box<Failure>>,
+    /// Karpenter's message about why the registered NodeClaim is not initialized.
+    pub initialization_error: Option<String>,
     pub create_timeout: Option<String>,
 }
 
@@ -129,6 +133,9 @@ pub struct Node {
     /// Whether this is a system Node of AKS Automatic. The VM of such a Node is in Microsoft's subscription.
     pub is_hosted: bool,
     pub ready: bool,
+    /// Its `Ready` condition, unless that is `True`.
+    pub not_ready: Option<Box<Condition>>,
+    pub region: Option<Name>,
     /// The Node is cordoned, or has Karpenter's disruption taint.
     pub cordoned_or_tainted: bool,
     pub made_by_karpenter: bool,
@@ -149,12 +156,13 @@ impl Node {
     }
 }
 
-/// The annotations on a NodePool's own metadata.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodePool {
     pub name: String,
+    /// These two are annotations on the NodePool's own metadata.
     pub keep: Option<String>,
     pub create_timeout: Option<String>,
+    pub scaling: Scaling,
 }
 
 /// When each Node's Lease was last renewed, by the name of the Node.

@@ -3,9 +3,11 @@
 
 pub mod azure;
 pub mod calls;
+pub mod capacity;
 pub mod cluster;
 pub mod command;
 pub mod error;
+pub mod failure;
 pub mod id;
 pub mod keys;
 pub mod kind;
@@ -14,6 +16,8 @@ pub mod ownership;
 pub mod presence;
 pub mod reason;
 pub mod rule;
+pub mod scaling;
+pub mod symptoms;
 pub mod workload;
 
 #[cfg(test)]

@@ -36,6 +36,13 @@ macro_rules! declare_codes {
             $($rule,)+
             // What blocks a drain.
             PodDisruptionBudgetBlocks, DoNotDisrupt, PodsRemain, VolumesAttached, DrainNotStarted, NodeClaimNotDeleting,
+            PodDisruptionBudgetsOverlap, PodDisruptionBudgetAwaitsPod,
+            // Why a NodePool gets no nodes.
+            QuotaExceeded, NoCapacity, SizeUnavailable, SubnetFull, PolicyDenied, KarpenterAccessDenied, BootstrapFailed,
+            LaunchFailed, LaunchStalled, NodesNotRegistering, NodeClassNotReady, NodePoolNotReady, NodePoolAtLimit,
+            PodFitsNoNodePool, KarpenterNotRunning, CrdTerminating, CrdBroken, CauseUnknown,
+            // Why a node or a volume does not work.
+            NodeNotInitialized, KubeletSilent, NodeNotReady, VolumeAttachmentStale,
             // Why an action would be unsafe.
             Kept, DataDiskWouldBeDeleted, NotOwned, MachineVmUnknown, NodeInUse,
             // Why an action has to wait.
@@ -52,7 +59,7 @@ macro_rules! declare_codes {
             SystemError,
             // Warnings.
             InvalidAnnotation, LedgerDamaged, InstalledElsewhere, InstallationUnknown, SweepOverdue, SweepsNotCounted,
-            UnknownNodePool,
+            UnknownNodePool, NotChecked,
             // Problems that only `doctor` finds.
             NotInstalled, KubernetesTooOld, WorkloadStopped, IdentityMissing, ServiceMissing, WebhookIncomplete,
             WebhookFailsClosed, AdmissionsEnforcerOn, CertificateMissing, CertificateExpired, CertificateUntrusted,

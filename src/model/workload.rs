@@ -10,6 +10,7 @@ pub struct Pod {
     pub namespace: String,
     pub name: String,
     pub labels: BTreeMap<String, String>,
+    pub node: Option<String>,
     /// A drain has to evict the pod: it is not finished, not a DaemonSet pod and not a static pod.
     pub is_work: bool,
     /// `Succeeded` or `Failed`. Nothing protects such a pod from a drain.
@@ -41,9 +42,11 @@ pub struct Pdb {
 
 impl Pdb {
     pub fn covers(&self, pod: &Pod) -> bool {
-        !pod.is_finished
-            && self.namespace == pod.namespace
-            && self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
+        !pod.is_finished && self.selects(&pod.namespace, &pod.labels)
+    }
+
+    pub fn selects(&self, namespace: &str, labels: &BTreeMap<String, String>) -> bool {
+        self.namespace == namespace && self.selector.as_ref().is_some_and(|selector| selector.matches(labels))
     }
 }
 
@@ -54,8 +57,12 @@ impl std::fmt::Display for Pdb {
 }
 
 /// A VolumeAttachment.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attachment {
+    pub name: String,
     pub node: String,
     pub volume: String,
+    pub created: Timestamp,
+    pub deleting_since: Option<Timestamp>,
+    pub detach_error: Option<String>,
 }

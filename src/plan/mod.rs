@@ -4,6 +4,7 @@ mod breaker;
 pub mod decide;
 pub mod entry;
 pub mod observation;
+mod progress;
 pub mod record;
 pub mod release;
 pub mod report;

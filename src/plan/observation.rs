@@ -7,7 +7,7 @@ use crate::{
     facts::{Facts, Inventory, Missing, ReadCache, ReadMode, Snapshot},
     ledger::{LastListing, Ledger},
     model::{error::ApiError, kind::Address, rule::Rule},
-    rules::Evaluation,
+    rules::{Evaluation, finding::Finding},
 };
 
 pub struct Observation {
@@ -30,6 +30,10 @@ impl Observation {
     pub fn facts<'a>(&'a self, policy: &'a Policy) -> Facts<'a> {
         let mode = ReadMode::Cached(self.inventory.as_ref());
         Facts { settings: &self.settings, policy, cluster: &self.cluster, mode, reads: &self.reads }
+    }
+
+    pub fn findings(&self) -> Vec<&Finding> {
+        self.evaluations.values().flat_map(|evaluation| &evaluation.findings).collect()
     }
 
     pub fn missing(&self, address: &Address, rule: Rule) -> Option<Missing> {

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 
 use crate::{
     config::{policy::Policy, settings::Settings},
+    diagnosis::{Diagnoses, explain_command},
     facts::Missing,
     ledger::Ledger,
     model::{
@@ -22,6 +23,7 @@ use crate::{
         decide::{Inputs, Plan},
         entry::{BreakerOpen, Decision, Hold, PlanEntry},
         observation::Observation,
+        progress::is_in_progress,
     },
     rules,
     rules::spec::Verb,
@@ -85,6 +87,9 @@ pub struct Report {
     pub has_reaper: bool,
     pub claim_counts: ClaimCounts,
     pub items: Vec<PlanEntry>,
+    /// The keys of the findings that ordinary scaling explains.
+    pub in_progress: BTreeSet<String>,
+    pub diagnoses: Diagnoses,
     pub unverified: Vec<Unverified>,
     /// How many objects are left to a later sweep, to stay within our share of Azure's rate limits.
     pub deferred: usize,
@@ -114,6 +119,13 @@ impl Report {
                 creating: claims().filter(|claim| claim.is_creating()).count(),
                 deleting: claims().filter(|claim| claim.meta.is_deleting()).count(),
             },
+            in_progress: plan
+                .items
+                .iter()
+                .filter(|item| is_in_progress(item, &observation.cluster))
+                .map(|item| item.key.clone())
+                .collect(),
+            diagnoses: Diagnoses::default(),
             items: plan.items,
             unverified: Vec::new(),
             deferred: 0,
@@ -137,6 +149,18 @@ impl Report {
         report.note_lists(observation);
         report.note_missing_evidence(observation);
         report
+    }
+
+    pub fn add_diagnoses(&mut self, diagnoses: Diagnoses) {
+        self.warnings.extend(diagnoses.notes.iter().cloned());
+        let effects = diagnoses.effects();
+        self.in_progress.retain(|key| !effects.contains(key));
+        self.diagnoses = diagnoses;
+    }
+
+    /// The findings that a person should look at.
+    pub fn problems(&self) -> impl Iterator<Item = &PlanEntry> {
+        self.items.iter().filter(|item| !self.in_progress.contains(&item.key))
     }
 
     fn note_lists(&mut self, observation: &Observation) {
@@ -233,9 +257,11 @@ impl Report {
     pub fn commands(&self, item: &PlanEntry) -> Vec<Command> {
         match &item.decision {
             Decision::Hold(Hold::NameMismatch(_) | Hold::Evidence(_)) | Decision::Acted(_) => Vec::new(),
-            Decision::Hold(hold) => {
-                hold.command(&self.namespace).map_or_else(|| item.finding.commands(), |it| vec![it])
-            }
+            Decision::Hold(hold) if let Some(command) = hold.command(&self.namespace) => vec![command],
+            _ if let Some(cause) = self.diagnoses.overruling(&item.key) => match cause.kind {
+                "NodePool" => vec![explain_command(cause.kind, &cause.name)],
+                _ => cause.commands.clone(),
+            },
             _ => item.finding.commands(),
         }
     }

@@ -10,7 +10,9 @@
 
 mod act;
 mod confirm;
+pub mod diagnose;
 pub mod fetch;
+pub mod follow;
 pub mod observe;
 mod release;
 pub mod store;
@@ -46,6 +48,8 @@ pub struct Reaper {
     pub holder: String,
     /// It runs in a pod or under `--watch`, so another sweep will follow without anyone asking.
     pub is_unattended: bool,
+    /// A diagnosis never acts, so the simulation does without one.
+    pub diagnoser: Option<diagnose::Diagnoser>,
 }
 
 /// Why a sweep could not run at all.
@@ -82,6 +86,11 @@ impl Error {
             Self::Deadline(_) => ReasonCode::SweepTimedOut,
         };
         code.with(self.to_string())
+    }
+
+    /// Whether the API server has the NodeClaim CRD, or may have, and could not list its objects.
+    pub fn is_about_node_claims(&self) -> bool {
+        matches!(self, Self::Cluster(observe::LIST_CLAIMS, error) if error.kind != ErrorKind::Denied)
     }
 
     /// Whether every retry will fail until a person changes something.

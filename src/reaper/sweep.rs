@@ -6,7 +6,8 @@ use tokio::time::{Instant, timeout};
 
 use crate::{
     cluster::lease::{Lease, LeaseError},
-    ledger::LastListing,
+    diagnosis::Diagnoses,
+    ledger::{LastListing, summary::Summary},
     model::{
         calls::{CallCounts, Operation},
         error::ErrorKind,
@@ -21,6 +22,7 @@ use crate::{
     reaper::{
         Error, Reaper,
         act::Round,
+        diagnose::diagnose,
         observe::{AzureCache, Purpose},
         store::Store,
     },
@@ -40,6 +42,8 @@ pub struct ProcessState {
     /// The calls that the ledger's totals already include.
     counted: CallCounts,
     pub last_listing: Option<LastListing>,
+    /// When the last diagnosis was made, and its result.
+    diagnosed: Option<(Instant, Diagnoses)>,
 }
 
 impl Reaper {
@@ -92,15 +96,16 @@ impl Reaper {
         // Confirm and act.
         let due = decide::to_act_on(&report.items, &store.ledger);
         let counted_ahead = record::count_ahead(&due, &mut store.ledger, report.at);
-        let mut attempts = Vec::new();
         if !due.is_empty() {
             // This saves the breaker's count. It also fails, and so stops us, if another reaper has written the ledger.
             self.save(&mut store, state).await?;
-            let (ledger_uid, deadline) = (Some(store.uid()), Instant::now() + self.policy.time_for_actions());
-            attempts = Round { reaper: self, observation: &observation, ledger_uid, deadline, on_each: &|_| () }
-                .run(due)
-                .await;
         }
+        let (ledger_uid, deadline) = (Some(store.uid()), Instant::now() + self.policy.time_for_actions());
+        let round = Round { reaper: self, observation: &observation, ledger_uid, deadline, on_each: &|_| () };
+        // The diagnosis runs beside the actions and has less time, so it delays neither them nor the end of the sweep by much.
+        let (mut attempts, diagnoses) =
+            futures::join!(round.run(due), self.diagnose(&observation, &mut store.summary, state));
+        report.add_diagnoses(diagnoses);
         let reads: Vec<_> = attempts.iter_mut().flat_map(|attempt| std::mem::take(&mut attempt.reads).0).collect();
 
         // Record.
@@ -118,6 +123,20 @@ impl Reaper {
         state.cache = AzureCache { inventory: observation.inventory, reads: observation.reads };
         state.cache.absorb(reads);
         Ok(report)
+    }
+
+    /// Listing pods and Events costs the API server much, so `--watch` does that only as often as it lists Azure.
+    async fn diagnose(&self, observation: &Observation, summary: &mut Summary, state: &mut ProcessState) -> Diagnoses {
+        let Some(diagnoser) = &self.diagnoser else { return Diagnoses::default() };
+        if let Some((_, recent)) = state.diagnosed.as_ref().filter(|(at, _)| at.elapsed() < self.policy.inventory_every)
+        {
+            return recent.clone();
+        }
+        let (started, symptoms) = (Instant::now(), diagnoser.symptoms(self.policy.time_for_reads()).await);
+        let diagnoses = diagnose(observation, &self.policy, &symptoms, &summary.diagnoses);
+        summary.diagnoses = diagnoses.to_remember(&summary.diagnoses, observation.cluster.at);
+        state.diagnosed = Some((started, diagnoses.clone()));
+        diagnoses
     }
 
     /// Changes the ledger only in memory, so commands also use it to show what a sweep would do.

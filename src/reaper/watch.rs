@@ -30,10 +30,10 @@ const REMOVED_VMS_PER_SWEEP: usize = 25;
 
 /// When each cached read was made.
 #[derive(Default)]
-struct Ages(BTreeMap<Query, (Arc<Response>, Instant)>);
+pub(super) struct Ages(BTreeMap<Query, (Arc<Response>, Instant)>);
 
 impl Ages {
-    fn note(&mut self, reads: &ReadCache, made: Instant) {
+    pub fn note(&mut self, reads: &ReadCache, made: Instant) {
         let kept = reads
             .0
             .iter()
@@ -44,7 +44,7 @@ impl Ages {
         self.0 = kept.map(|(query, response)| (query.clone(), (response.clone(), age(query, response)))).collect();
     }
 
-    fn unexpired(&self) -> ReadCache {
+    pub fn unexpired(&self) -> ReadCache {
         let unexpired = self.0.iter().filter(|(_, (_, made))| made.elapsed() < READ_CACHED_FOR);
         ReadCache(unexpired.map(|(query, (response, _))| (query.clone(), response.clone())).collect())
     }

@@ -94,6 +94,7 @@ fn blocked<'a>(
     let blocked_by = blockers(node, &workloads);
     let cause = blocked_by.first().map(|Blocker { reason_code, name, .. }| match reason_code {
         ReasonCode::PodDisruptionBudgetBlocks => format!("blocked by PodDisruptionBudget {name}"),
+        ReasonCode::PodDisruptionBudgetsOverlap => "blocked by PodDisruptionBudgets that overlap".to_owned(),
         ReasonCode::DoNotDisrupt => "blocked by karpenter.sh/do-not-disrupt".to_owned(),
         ReasonCode::DrainNotStarted => "waiting for a drain that has not started".to_owned(),
         ReasonCode::PodsRemain => "waiting for pods to leave".to_owned(),
@@ -148,11 +149,13 @@ fn delete_vm_command<'a>(
 }
 
 /// The main one comes first.
-fn blockers(node: &Node, Workloads { pods, pdbs, volumes, .. }: &Workloads<'_>) -> Vec<Blocker> {
+fn blockers(node: &Node, workloads @ Workloads { pods, pdbs, volumes, .. }: &Workloads<'_>) -> Vec<Blocker> {
     let mut all = Vec::new();
     let mut add = |code, kind, names: Vec<String>| {
         all.extend(names.into_iter().take(MOST_BLOCKERS).map(|name| Blocker::new(code, kind, name)));
     };
+    let overlapping = workloads.overlap().into_iter().flat_map(|(_, pdbs)| pdbs).map(ToString::to_string);
+    add(ReasonCode::PodDisruptionBudgetsOverlap, "PodDisruptionBudget", overlapping.collect());
     let blocking = pdbs.iter().filter(|pdb| pdb.disruptions_allowed < 1);
     add(ReasonCode::PodDisruptionBudgetBlocks, "PodDisruptionBudget", blocking.map(ToString::to_string).collect());
     let pods =
@@ -166,7 +169,7 @@ fn blockers(node: &Node, Workloads { pods, pdbs, volumes, .. }: &Workloads<'_>) 
     all
 }
 
-fn obstacles(node: &Node, Workloads { pods, pdbs, volumes, .. }: &Workloads<'_>) -> String {
+fn obstacles(node: &Node, workloads @ Workloads { pods, pdbs, volumes, .. }: &Workloads<'_>) -> String {
     let mut states = Vec::new();
     if !pods.is_empty() {
         states.push(format!("still has {} ({})", count(pods.len(), "pod"), some_of(pods, 3)));
@@ -180,7 +183,12 @@ fn obstacles(node: &Node, Workloads { pods, pdbs, volumes, .. }: &Workloads<'_>)
         states.push(if node.meta.is_deleting() { "is waiting for a volume" } else { "is not deleting" }.to_owned());
     }
     let mut text = format!("Node {} {}", node.meta.name, states.join(" and "));
-    for pdb in pdbs.iter().take(3) {
+    let overlap = workloads.overlap();
+    if let Some((pod, pdbs)) = &overlap {
+        text +=
+            &format!(". The PodDisruptionBudgets {} overlap, so the API server never evicts {pod}", some_of(pdbs, 4));
+    }
+    for pdb in pdbs.iter().filter(|pdb| overlap.is_none() || pdb.disruptions_allowed < 1).take(3) {
         let allowed = usize::try_from(pdb.disruptions_allowed).unwrap_or_default();
         text += &format!(". PodDisruptionBudget {pdb} allows {}", count(allowed, "eviction"));
     }
@@ -206,6 +214,7 @@ mod tests {
                     draining().running_pod().pdb(0),
                     Reports(PodDisruptionBudgetBlocks),
                 ),
+                ("two select one pod", draining().running_pod().pdb(1).pdb(1), Reports(PodDisruptionBudgetsOverlap)),
                 ("a pod has do-not-disrupt", draining().pod(|pod| pod.do_not_disrupt = true), Reports(DoNotDisrupt)),
                 ("a pod is still being evicted", draining().running_pod().pdb(1), Reports(PodsRemain)),
                 ("a volume is attached", draining().volume(), Reports(VolumesAttached)),

@@ -11,7 +11,7 @@ mod shared;
 pub mod spec;
 
 pub use evaluate::{Evaluation, evaluate};
-pub use shared::create::unusable_timeouts;
+pub use shared::create::{timeout as create_timeout, unusable_timeouts};
 
 use self::spec::RuleSpec;
 use crate::model::rule::{Rule, with_all_rules};

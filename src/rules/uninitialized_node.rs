@@ -35,9 +35,11 @@ fn claim<'a>(claim: &'a NodeClaim, facts: &Facts<'a>) -> Found {
     }
     let age = facts.ago(since);
     let message = match claim.is_registered() {
-        true => format!(
-            "This NodeClaim registered {age} ago and is still not initialized. Check its Node's taints and resources."
-        ),
+        true => {
+            let why = claim.initialization_error.as_ref().map(|why| format!("Karpenter says: {why}"));
+            let why = why.unwrap_or_else(|| "Check its Node's taints and resources".to_owned());
+            format!("This NodeClaim registered {age} ago and is still not initialized. {why}.")
+        }
         false => {
             format!("This NodeClaim has a Node, but Karpenter has not registered it after {age}. Is Karpenter running?")
         }

@@ -13,8 +13,13 @@ pub fn is_unprintable(c: char) -> bool {
 
 /// Turns untrusted text into one printable line of limited length.
 pub fn excerpt(text: &str) -> String {
+    one_line(text, EXCERPT_CHARS)
+}
+
+/// Like [`excerpt`], with another limit.
+pub fn one_line(text: &str, limit: usize) -> String {
     let words = text.split(|c: char| c.is_whitespace() || is_unprintable(c)).filter(|word| !word.is_empty());
-    clip(&words.collect::<Vec<_>>().join(" "), EXCERPT_CHARS)
+    clip(&words.take(limit).collect::<Vec<_>>().join(" "), limit)
 }
 
 /// Shortens `text` to at most `limit` characters. Text that was cut ends in `...`.

@@ -7,6 +7,7 @@ mod azure_access;
 mod cli;
 mod controls;
 mod deadlocks;
+mod diagnosis;
 mod discovery;
 #[cfg(target_os = "linux")]
 mod endurance;

@@ -59,6 +59,7 @@ fn ensure_quiet(metrics: &Metrics) -> Result<()> {
         ("reaper_findings", &[("state", "held")]),
         ("reaper_creates_timed_out_total", &[]),
         ("reaper_breaker_tripped", &[]),
+        ("reaper_diagnoses", &[]),
     ] {
         let value = metrics.sum(&format!("nodeclaim_guard_{name}"), labels);
         ensure!(value == 0.0, "{name} with {labels:?} is {value}");
@@ -85,6 +86,7 @@ async fn an_ordinary_day(mode: Mode) -> Result<()> {
     let reaper = lab.guard(&["reap"]).flag("--mode", "enforce").flag("-o", "json").watch().await?;
     lab.until("the reaper has swept", async || Ok(reaper.has_swept())).await?;
     let day = Day { lab, reaper, gate: lab.start_gate().await? };
+    let status_is_quiet = async || lab.guard(&["status", "--fail-on", "any"]).run().await?.success().map(drop);
 
     // The NodePool gains a node.
     let first = provision_until(lab, "Initialized").await?;
@@ -102,13 +104,16 @@ async fn an_ordinary_day(mode: Mode) -> Result<()> {
     };
     day.quietly_until("the reaper has seen the create", seen).await?;
     lab.azure.state().end_create(&failed.vm, Some(Failure::allocation()));
+    status_is_quiet().await?;
     day.quietly_until("the failed NodeClaim is gone", async |_| has_vanished(lab, &failed).await).await?;
     day.quietly_until("two nodes work", async |_| Ok(day.nodeclaims("Initialized").await?.len() == 2)).await?;
+    status_is_quiet().await?;
     lab.kube.delete(Kind::Pod, "batch").await?;
 
     // The NodePool loses both nodes. The last NodeClaim's release makes the reaper sweep once more.
     let mut last_seen = Timestamp::now();
     lab.karpenter.demand("default", 0);
+    status_is_quiet().await?;
     let all_gone = async |_: &Metrics| {
         let asked = Timestamp::now();
         let is_empty = lab.kube.list(Kind::Claim).await?.is_empty();
@@ -126,7 +131,10 @@ async fn an_ordinary_day(mode: Mode) -> Result<()> {
     // A scrape shows the latest sweep only, and the reports show what earlier ones found.
     for report in day.reaper.stop().await?.stdout.lines() {
         let sweep: Sweep = serde_json::from_str(report)?;
-        assert!(sweep.complete && sweep.findings.iter().all(is_no_cause_for_alert), "{sweep:#?}");
+        assert!(
+            sweep.complete && sweep.diagnoses.is_empty() && sweep.findings.iter().all(is_no_cause_for_alert),
+            "{sweep:#?}"
+        );
     }
     Ok(())
 }

@@ -87,6 +87,22 @@ groups:
         annotations:
           summary: A NodeClaim without a providerID is stopping Karpenter from adding nodes.
           runbook_url: docs/runbook.md#nodeclaimguardscaleupfrozen
+      - alert: NodeClaimGuardNodePoolCannotGetNodes
+        # The second part replaces `for`, which would start again whenever the reason changes or one sweep sees no cause.
+        expr: |-
+          max by (cluster, nodepool, reason) (max_over_time(nodeclaim_guard_reaper_diagnoses{
+            reason!~"PodFitsNoNodePool|NodeNotInitialized|NodeNotReady|KubeletSilent|PodDisruptionBudget.*|VolumeAttachmentStale"
+          }[3m]))
+          and on (cluster, nodepool)
+          count_over_time(max by (cluster, nodepool) (nodeclaim_guard_reaper_diagnoses{
+            reason!~"PodFitsNoNodePool|NodeNotInitialized|NodeNotReady|KubeletSilent|PodDisruptionBudget.*|VolumeAttachmentStale"
+          })[20m:1m]) >= 10
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ if $labels.nodepool }}NodePool {{ $labels.nodepool }}{{ else }}The cluster{{ end }} cannot get nodes,
+            because of {{ $labels.reason }}.
+          runbook_url: docs/runbook.md#nodeclaimguardnodepoolcannotgetnodes
       - alert: NodeClaimGuardReaperFiguresAbsent
         expr: absent(nodeclaim_guard_reaper_last_sweep_timestamp_seconds)
         for: 10m

@@ -83,7 +83,8 @@ async fn watch(
     let last = Mutex::new(None);
     let on_sweep = |report: &Report| {
         let states: Vec<_> = report.items.iter().map(|item| (item.key.clone(), item.state())).collect();
-        let outline = Some((states, report.is_complete(), report.errors().len(), report.warnings.clone()));
+        let causes: Vec<_> = report.diagnoses.all.iter().map(|it| (it.code, it.name.clone())).collect();
+        let outline = Some((states, causes, report.is_complete(), report.errors().len(), report.warnings.clone()));
         if std::mem::replace(&mut *last.lock(), outline.clone()) != outline {
             show(report, &args.sweep);
         }

@@ -58,7 +58,7 @@ pub fn phrase(item: &PlanEntry, locks: &[Lock]) -> String {
 }
 
 /// The most urgent rule comes first, and within a rule the largest group.
-pub fn group<'a>(items: &'a [PlanEntry], locks: &[Lock]) -> Vec<Group<'a>> {
+pub fn group<'a>(items: impl IntoIterator<Item = &'a PlanEntry>, locks: &[Lock]) -> Vec<Group<'a>> {
     let mut groups = std::collections::BTreeMap::<_, Vec<_>>::new();
     for item in items {
         groups.entry((item.finding.rule, item.finding.subject.kind, phrase(item, locks))).or_default().push(item);

@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use crate::{
     cli::{args::ClusterArgs, render::table},
+    diagnosis,
     ledger::summary::State,
     model::{
         command::Command,
@@ -32,6 +33,40 @@ struct Sweep<'a> {
     warning_details: &'a [Notice],
     deferred: usize,
     findings: Vec<Finding<'a>>,
+    diagnoses: Vec<Diagnosis<'a>>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Diagnosis<'a> {
+    reason_code: ReasonCode,
+    kind: &'a str,
+    name: &'a str,
+    node_pool: Option<&'a str>,
+    azure_code: Option<&'a str>,
+    since: Timestamp,
+    pending_pods: usize,
+    message: String,
+    commands: Vec<String>,
+    destructive_commands: Vec<String>,
+}
+
+impl<'a> Diagnosis<'a> {
+    fn new(diagnosis: &'a diagnosis::Diagnosis, cluster: &ClusterArgs) -> Self {
+        let (commands, printed) = (diagnosis.commands.iter(), |command| cluster.with_context(command));
+        Self {
+            reason_code: diagnosis.code,
+            kind: diagnosis.kind,
+            name: &diagnosis.name,
+            node_pool: diagnosis.pool.as_deref(),
+            azure_code: diagnosis.azure_code(),
+            since: time::whole_seconds(diagnosis.since),
+            pending_pods: diagnosis.pods.len(),
+            message: diagnosis.message(),
+            commands: commands.clone().map(printed).collect(),
+            destructive_commands: commands.filter(|command| command.is_destructive).map(printed).collect(),
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -54,6 +89,8 @@ struct Finding<'a> {
     since: Timestamp,
     blocked_by: &'a [Blocker],
     vm_size: Option<&'a str>,
+    /// Ordinary scaling explains it.
+    in_progress: bool,
 }
 
 pub fn messages(notices: &[Notice]) -> Vec<String> {
@@ -72,6 +109,7 @@ impl<'a> Sweep<'a> {
             warning_details: &report.warnings,
             deferred: report.deferred,
             findings: report.items.iter().map(|item| Finding::new(report, item, cluster)).collect(),
+            diagnoses: report.diagnoses.all.iter().map(|diagnosis| Diagnosis::new(diagnosis, cluster)).collect(),
         }
     }
 }
@@ -106,6 +144,7 @@ impl<'a> Finding<'a> {
             azure_code: item.azure_code(),
             since: time::whole_seconds(finding.problem.since.unwrap_or(item.first_seen)),
             blocked_by: &finding.problem.blocked_by,
+            in_progress: report.in_progress.contains(&item.key),
             vm_size: finding.vm_size.as_deref(),
         }
     }

@@ -112,6 +112,19 @@ impl Page {
         self.text.push('\n');
     }
 
+    /// Commands to paste, each under its warning.
+    pub fn commands(&mut self, indent: usize, commands: &[Command]) {
+        for command in commands {
+            command.warning.iter().for_each(|warning| self.comment(indent, BAD, warning));
+            self.command(indent, command);
+        }
+    }
+
+    pub fn next(&mut self, indent: usize, command: &Command) {
+        self.text += &format!("{}Next:", " ".repeat(indent));
+        self.command(1, command);
+    }
+
     /// Aligned columns, of which the last one wraps. `under` may add lines below each row but the header.
     pub fn table(&mut self, header: &[&str], rows: &[(Style, Vec<String>)], mut under: impl FnMut(&mut Self, usize)) {
         let header = (FAINT, header.iter().map(ToString::to_string).collect::<Vec<_>>());
@@ -148,8 +161,14 @@ impl Page {
 
 /// A reader that has closed the pipe has all that it wanted, so a failure to write is no error.
 pub fn print(text: &str) {
+    try_print("", text);
+}
+
+/// Returns whether anyone still reads. `control` reaches the terminal even with `NO_COLOR`.
+pub fn try_print(control: &str, text: &str) -> bool {
+    let written = std::io::stdout().write_all(control.as_bytes());
     let mut stdout = anstream::stdout().lock();
-    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).ok();
+    written.and_then(|()| stdout.write_all(text.as_bytes())).and_then(|()| stdout.flush()).is_ok()
 }
 
 pub fn print_error(error: &Notice) {

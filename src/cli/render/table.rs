@@ -3,7 +3,10 @@
 use anstyle::Style;
 
 use crate::{
-    cli::render::page::{BAD, FAINT, GOOD, PLAIN, Page, WARN},
+    cli::render::{
+        diagnoses,
+        page::{FAINT, GOOD, PLAIN, Page, WARN},
+    },
     ledger::summary::State,
     model::{command::Command, kind::Kind, reason::ReasonCode, rule::Rule},
     plan::{
@@ -54,6 +57,12 @@ pub fn lead(item: &PlanEntry, commands: &[Command]) -> Option<&'static str> {
         }
         (_, Rule::BlockedDrain, _) if commands.iter().all(|command| !command.is_destructive) => "To start with:",
         (_, Rule::BlockedDrain, _) => "To finish the drain yourself, if these pods may be interrupted:",
+        _ if commands.iter().all(|command| {
+            command.args.first().is_some_and(|verb| ["explain", "describe", "get"].contains(&verb.as_str()))
+        }) =>
+        {
+            "To see the cause:"
+        }
         (.., 1) => "To fix it now:",
         _ => "To fix it now, run these in order. Stop once the object is gone:",
     })
@@ -61,10 +70,7 @@ pub fn lead(item: &PlanEntry, commands: &[Command]) -> Option<&'static str> {
 
 pub fn commands(page: &mut Page, indent: usize, item: &PlanEntry, commands: &[Command]) {
     lead(item, commands).iter().for_each(|lead| page.say(indent, PLAIN, lead));
-    for command in commands {
-        command.warning.iter().for_each(|warning| page.comment(indent + 2, BAD, warning));
-        page.command(indent + 2, command);
-    }
+    page.commands(indent + 2, commands);
 }
 
 /// The result of `reap`.
@@ -75,6 +81,10 @@ pub fn sweep(mut page: Page, report: &Report) -> String {
             [item.finding.rule.to_string(), label(subject.kind, &subject.name), time::age(item.first_seen, report.at)];
         (style(item.state()), cells.into_iter().chain([item.state().to_string()]).collect())
     };
+    if !report.diagnoses.all.is_empty() {
+        diagnoses::summary(&mut page, &Vec::from_iter(&report.diagnoses.all), false);
+        page.blank();
+    }
     if !report.items.is_empty() {
         let rows: Vec<_> = report.items.iter().map(row).collect();
         page.table(&["RULE", "NAME", "SEEN", "STATE"], &rows, |page, row| {

@@ -4,7 +4,11 @@ use jiff::Timestamp;
 
 use crate::{
     facts::{Facts, Missing, RelatedNames},
-    model::{cluster::Node, command::Command},
+    model::{
+        cluster::Node,
+        command::Command,
+        workload::{Pdb, Pod},
+    },
 };
 
 const FORCED_DRAIN: &str = "Last resort: this deletes the pods at once, whatever their PodDisruptionBudgets or \
@@ -25,7 +29,9 @@ pub fn commands<'a>(node: &'a Node, since: Option<Timestamp>, facts: &Facts<'a>)
     let dead_since = is_dead.then_some(facts.heartbeat(node)?.unwrap_or(node.meta.created));
     let since = since.or(node.meta.deleting_since).or(dead_since);
     let is_overdue = since.is_some_and(|since| is_overdue(since, facts));
-    let blocking: Vec<_> = workloads.pdbs.iter().filter(|pdb| pdb.disruptions_allowed < 1).collect();
+    let overlap = workloads.overlap();
+    let overlaps = |pdb: &Pdb| overlap.as_ref().is_some_and(|(_, pdbs)| pdbs.contains(&pdb));
+    let blocking: Vec<_> = workloads.pdbs.iter().filter(|pdb| pdb.disruptions_allowed < 1 || overlaps(pdb)).collect();
     // `kubectl drain` does not know `do-not-disrupt`, and would evict these.
     let undisruptable: Vec<_> = workloads.pods.iter().filter(|pod| pod.is_work && pod.do_not_disrupt).collect();
     // The drain leaves a DaemonSet's pods, so a PodDisruptionBudget that covers only those does not block it.
@@ -38,6 +44,13 @@ pub fn commands<'a>(node: &'a Node, since: Option<Timestamp>, facts: &Facts<'a>)
     let pods = undisruptable.iter().map(|pod| describe("pod", &pod.namespace, &pod.name));
     let drain = || Command::kubectl(&["drain", &node.meta.name, "--ignore-daemonsets", "--delete-emptydir-data"]);
     let mut commands: Vec<_> = pdbs.chain(pods).take(3).collect();
+    // A delete is no eviction, so the overlap does not stop it. Each PodDisruptionBudget has room for it.
+    let has_room =
+        |(pod, pdbs): &&(&Pod, Vec<&Pdb>)| !pod.do_not_disrupt && pdbs.iter().all(|it| it.disruptions_allowed > 0);
+    if let Some((pod, _)) = overlap.as_ref().filter(has_room).filter(|_| node.cordoned_or_tainted && !is_dead) {
+        commands
+            .push(Command::kubectl(&["delete", "pod", "-n", &pod.namespace, &pod.name, "--wait=false"]).destructive());
+    }
     if has_work && is_dead {
         commands.push(node.meta.kubectl("describe"));
     }

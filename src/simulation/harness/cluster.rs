@@ -46,6 +46,8 @@ pub fn system_node(env: &mut Env, group: &str) -> Arc<Node> {
         provider_id: ProviderId::parse(&format!("azure://{set}/system/virtualMachines/0")),
         vm_by_name: None,
         owner: None,
+        not_ready: None,
+        region: None,
         is_hosted: false,
         ready: true,
         cordoned_or_tainted: false,
@@ -143,7 +145,7 @@ impl Cluster for Process {
     }
 
     async fn pools(&self) -> Result<Vec<NodePool>, ApiError> {
-        let kept = NodePool { name: KEPT_POOL.to_owned(), keep: Some("experiments".to_owned()), create_timeout: None };
+        let kept = NodePool { name: KEPT_POOL.to_owned(), keep: Some("experiments".to_owned()), ..NodePool::default() };
         self.read("list NodePools", "", |_, _| vec![kept]).await
     }
 
@@ -169,7 +171,13 @@ impl Cluster for Process {
     async fn attachments(&self) -> Result<Vec<Attachment>, ApiError> {
         let all = |chains: &[Chain], _: &Env| {
             let hosts = chains.iter().flat_map(|chain| &chain.node).filter(|host| host.volume.is_some());
-            hosts.map(|host| Attachment { node: host.shown.meta.name.clone(), volume: "data".to_owned() }).collect()
+            hosts
+                .map(|host| Attachment {
+                    node: host.shown.meta.name.clone(),
+                    volume: "data".to_owned(),
+                    ..Attachment::default()
+                })
+                .collect()
         };
         self.read("list attachments", "", all).await
     }

@@ -177,6 +177,7 @@ async fn reap(process: Arc<Process>, Installation { flags, policy, .. }: Install
         namespace: "nodeclaim-guard".to_owned(),
         holder: process.name.clone(),
         is_unattended: true,
+        diagnoser: None,
     };
     let on_sweep = |report: &Report| {
         let State { world, judge, .. } = &mut *process.shared.lock();

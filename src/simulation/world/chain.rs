@@ -228,6 +228,8 @@ impl Chain {
             drained: None,
             terminating: None,
             volumes: Volumes::NoCondition,
+            initialization_error: None,
+            zone: None,
             launch_error: None,
             create_timeout: None,
         };

@@ -89,7 +89,8 @@ impl<T> Resource<T> {
 impl Chain {
     pub fn put_nic(&mut self, env: &mut Env) {
         let (id, tags) = (scope().id(ResourceType::Nic, &self.names.vm), self.names.tags());
-        let nic = Nic { id, uid: env.unique(), tags, state: state("Succeeded"), in_use: false, addresses: 1 };
+        let nic =
+            Nic { id, uid: env.unique(), tags, state: state("Succeeded"), in_use: false, subnet: None, addresses: 1 };
         self.nic = self.nic.take().or(ours(nic, env));
     }
 
@@ -116,6 +117,8 @@ impl Chain {
             power: None,
             error: None,
             bootstrapped: false,
+            bootstrap_error: None,
+            region: None,
             has_unnamed_extension: false,
             has_billing_extension: false,
             has_statuses: true,

@@ -96,6 +96,8 @@ impl Chain {
             provider_id: self.names.provider_id().filter(|_| !lacks_provider_id),
             vm_by_name: lacks_provider_id.then(|| self.names.vm.clone()),
             owner: None,
+            not_ready: None,
+            region: None,
             is_hosted: false,
             ready: true,
             cordoned_or_tainted: false,

@@ -29,8 +29,8 @@ async fn three_hundred_deleting_node_claims_fit_one_screen_and_release_frees_the
     let status = laptop(&lab, &["status"]).env("COLUMNS", "80").run().await?.success()?.stdout;
     assert!(status.lines().count() < 24 && status.lines().all(|line| line.chars().count() <= 80), "{status}");
     assert_output("status_of_300", &status);
-    let readme = include_str!("../../../README.md");
-    assert!(readme.contains(&status), "the README's example is not this:\n{status}");
+    let manual = include_str!("../../../docs/cli.md");
+    assert!(manual.contains(&status), "the manual's example is not this:\n{status}");
 
     let release =
         laptop(&lab, &["release", "--all", "--yes", "--grace=1s"]).env("COLUMNS", "160").run().await?.success()?;
@@ -203,5 +203,24 @@ async fn status_explain_and_doctor_change_nothing_and_the_first_two_need_only_re
     assert!(requests.is_empty(), "{requests:#?}");
     assert_eq!(versions().await?, before);
     assert!(lab.azure.calls(&Calls::guard()).iter().all(|call| call.method == http::Method::GET));
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_readmes_first_example_is_real_output() -> Result<()> {
+    let lab = support::start().await?;
+    lab::scenes::over_quota(&lab).await?;
+
+    let status = lab.guard(&["status"]).env("COLUMNS", "100").run().await?.success()?.stdout;
+
+    assert!(status.lines().count() < 24, "{status}");
+    // The seconds depend on how quickly the test runs.
+    let words = |text: &str| {
+        text.split_whitespace().map(|word| word.split("22m").next().unwrap_or(word).to_owned()).collect::<String>()
+    };
+    assert!(
+        words(include_str!("../../../README.md")).contains(&words(&status)),
+        "the README's example is not this:\n{status}"
+    );
     Ok(())
 }

@@ -46,8 +46,11 @@ async fn every_metric_and_label_that_an_alert_or_a_panel_names_is_in_a_real_scra
     let running = lab.worker("default-x7k2p").create().await?;
     let blocked = lab.worker("default-drain").draining().create().await?;
     lab.pod("db", &blocked.node).under_budget().create().await?;
+    lab.pod("web", "").pending_for(support::minutes(10), "absent").create().await?;
     let release = Release::install(&lab, json!({ "mode": "enforce", "gate": { "replicas": 1 } })).await?;
-    release.cron_job().await?.sweep().await?.finding("blocked-drain", &blocked.claim)?;
+    let sweep = release.cron_job().await?.sweep().await?;
+    sweep.finding("blocked-drain", &blocked.claim).and(sweep.only_diagnosis("PodFitsNoNodePool"))?;
+    assert!(sweep.warnings.is_empty(), "the chart lacks a right: {sweep:#?}");
     let gate = release.start_gate().await?;
     ensure_the_gate_answers(&lab, &running).await?;
 

@@ -46,7 +46,7 @@ async fn after_a_manual_sweep_status_does_not_promise_automatic_clean_up() -> Re
     let lab = support::start().await?;
     support::stuck(&lab, "default-stuck").await?;
     lab.reaper().flag("--grace", "2h").sweep().await?;
-    let status = lab.guard(&["status"]);
+    let status = lab.guard(&["status", "--details"]);
 
     assert_mentions(&status.run().await?.stdout, &["would release in"]);
     install_reaper(&lab, NAMESPACE).await?;

@@ -36,6 +36,7 @@ mod metrics;
 pub mod pki;
 pub mod process;
 pub mod programs;
+pub mod scenes;
 pub mod soak;
 pub mod terminal;
 pub mod usage;

@@ -30,6 +30,21 @@
 - apiGroups: [storage.k8s.io]
   resources: [volumeattachments]
   verbs: [list]
+# The reaper reads these only to diagnose why pods are pending.
+- apiGroups: [""]
+  resources: [events]
+  verbs: [list]
+- apiGroups: [karpenter.azure.com]
+  resources: [aksnodeclasses]
+  verbs: [list]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [karpenter-leader-election]
+  verbs: [list]
+- apiGroups: [apiextensions.k8s.io]
+  resources: [customresourcedefinitions]
+  resourceNames: [nodeclaims.karpenter.sh, nodepools.karpenter.sh, aksnodeclasses.karpenter.azure.com]
+  verbs: [get]
 {{- end }}
 
 {{- define "guard.reaper.rules" }}

@@ -1,6 +1,7 @@
 //! `doctor`: checks the installation, and says how to fix each failure.
 
 mod azure;
+mod diagnosis;
 mod gate;
 mod reaper;
 mod rights;
@@ -99,6 +100,8 @@ struct Installation<'a> {
     gate: Option<&'a Workload>,
     reaper: Option<&'a Workload>,
     namespace: &'a str,
+    /// The API server could not convert NodeClaims or NodePools to the version that we read.
+    cannot_list: bool,
 }
 
 impl Installation<'_> {
@@ -120,6 +123,10 @@ pub async fn run(mut args: DoctorArgs) -> Result<Exit, Fatal> {
         scope(&inspection, &mut checks);
         is_misconfigured = inspection.as_ref().is_err_and(crate::reaper::Error::is_configuration);
 
+        let cannot_list = match &inspection {
+            Ok(it) => it.observation.cluster.pools.as_ref().is_err_and(|it| it.code == ReasonCode::CrdBroken),
+            Err(error) => error.notice().reason_code == ReasonCode::CrdBroken,
+        };
         let workloads = &session.workloads;
         let running = |command| workloads.iter().flatten().find(|workload| workload.has_arg(command));
         let (inspection, namespace) = (inspection.as_ref().ok(), args.sweep.cluster.namespace());
@@ -129,12 +136,14 @@ pub async fn run(mut args: DoctorArgs) -> Result<Exit, Fatal> {
             gate: running("webhook"),
             reaper: running("reap"),
             namespace,
+            cannot_list,
         };
         if let Err(failure) = workloads {
             checks.skip("workloads", format!("cannot read our Deployments and CronJob: {failure}"));
         }
         rights::check(&installation, &mut checks).await;
         azure::check(&installation, &mut checks).await;
+        diagnosis::check(&installation, &mut checks).await;
         gate::check(&installation, args.webhook_configuration.as_deref(), &mut checks).await;
         reaper::check(&installation, &mut checks);
         clocks(&session, &mut checks);

@@ -16,15 +16,21 @@ use crate::{
         keys,
         kind::Kind,
         presence::Presence,
+        symptoms::{KarpenterEvent, Said},
     },
     plan::report::Report,
     util::{text, time},
 };
 
+pub const NOT_CREATED: &str = "not created";
+const MOST_EVENTS: usize = 10;
+
 #[derive(Serialize)]
 pub struct Link {
     #[serde(skip)]
     pub depth: usize,
+    #[serde(skip)]
+    is_gone: bool,
     pub kind: &'static str,
     pub name: String,
     pub state: String,
@@ -88,12 +94,39 @@ impl Chain {
         {
             chain.vm(top + 1 + usize::from(id.is_some()), name, facts);
         }
+        // "Gone" would say that there once was a VM.
+        let never_launched =
+            |claim: &&NodeClaim| claim.has_conditions && claim.launched.is_none() && claim.provider_id.is_none();
+        if !claims.is_empty() && claims.iter().all(never_launched) && nodes.is_empty() {
+            chain.links.retain(|link| link.kind == Kind::Vm.as_str() || !link.is_gone);
+            for link in chain.links.iter_mut().filter(|link| link.is_gone) {
+                (link.state, link.depth) = (NOT_CREATED.to_owned(), top + 1);
+            }
+        }
         chain.timeline.sort_by_key(|moment| moment.at);
         chain
     }
 
     pub fn missing(&mut self, failure: &ApiError) {
         self.errors.entry(failure.headline.clone()).or_insert_with(|| failure.clone());
+    }
+
+    /// Adds the latest of Karpenter's Events to the timeline. Events that say the same make one line.
+    pub fn add_events<'a>(&mut self, events: impl Iterator<Item = &'a KarpenterEvent>) {
+        let mut alike = BTreeMap::<_, (usize, &KarpenterEvent)>::new();
+        // The timeline already has these three, from the NodeClaim's conditions.
+        for event in events.filter(|it| !["Launched", "Registered", "Initialized"].contains(&it.reason.as_str())) {
+            let words = if let Said::Nominated(_) = event.said { String::new() } else { event.said.to_string() };
+            let (count, latest) = alike.entry((&event.reason, words)).or_insert((0, event));
+            (*count, *latest) = (*count + event.count, if event.last > latest.last { event } else { *latest });
+        }
+        let mut alike: Vec<_> = alike.into_values().collect();
+        alike.sort_by_key(|(_, event)| std::cmp::Reverse(event.last));
+        for (count, KarpenterEvent { reason, name, said, last, .. }) in alike.into_iter().take(MOST_EVENTS) {
+            let times = if count > 1 { format!(" (the latest of {count})") } else { String::new() };
+            self.at(Some(*last), &format!("Karpenter's Event {reason} on {name}{times}: {said}"));
+        }
+        self.timeline.sort_by_key(|moment| moment.at);
     }
 
     pub fn add_reaper_times(&mut self, report: &Report, ledger: &Ledger) {
@@ -107,11 +140,11 @@ impl Chain {
         self.timeline.sort_by_key(|moment| moment.at);
     }
 
-    fn add(&mut self, depth: usize, kind: &'static str, name: &str, state: String, error: Option<String>) {
-        self.links.push(Link { depth, kind, name: name.to_owned(), state, error });
+    pub fn add(&mut self, depth: usize, kind: &'static str, name: &str, state: String, error: Option<String>) {
+        self.links.push(Link { depth, is_gone: false, kind, name: name.to_owned(), state, error });
     }
 
-    fn at(&mut self, at: Option<Timestamp>, what: &str) {
+    pub fn at(&mut self, at: Option<Timestamp>, what: &str) {
         self.timeline.extend(at.map(|at| Moment { at: time::whole_seconds(at), what: what.to_owned() }));
     }
 
@@ -135,7 +168,7 @@ impl Chain {
         self.at(object.deleting_since, &format!("{} deletion requested", object.kind.noun()));
     }
 
-    fn claim(&mut self, depth: usize, claim: &NodeClaim, facts: &Facts<'_>) {
+    pub fn claim(&mut self, depth: usize, claim: &NodeClaim, facts: &Facts<'_>) {
         let stage = match &claim.provider_id {
             None => "not launched: no providerID".to_owned(),
             Some(id) if facts.settings.vm_of(claim).is_none() => {
@@ -146,7 +179,8 @@ impl Chain {
             Some(_) if claim.is_registered() => "registered, not initialized".to_owned(),
             Some(_) => "launched, not registered".to_owned(),
         };
-        self.object(depth, &claim.meta, vec![Some(stage)], claim.launch_error.as_ref(), facts);
+        let error = claim.launch_error.as_ref().map(ToString::to_string).or(claim.initialization_error.clone());
+        self.object(depth, &claim.meta, vec![Some(stage)], error.as_ref(), facts);
         let conditions = [
             (claim.launched, "launched"),
             (claim.registered, "registered"),
@@ -179,7 +213,7 @@ impl Chain {
         response: Result<&'a Presence<T>, Missing>,
         describe: impl FnOnce(&'a T) -> (Vec<Option<String>>, &'a Tags, Option<&'a AzureError>),
     ) -> Option<&'a T> {
-        let (mut found, mut error) = (None, None);
+        let (mut found, mut error, is_gone) = (None, None, matches!(response, Ok(Presence::Gone(_))));
         let state = match response {
             Ok(Presence::Exists(Ok(resource))) => {
                 let (traits, tags, own_error) = describe(resource);
@@ -197,7 +231,7 @@ impl Chain {
             }
         };
         self.has_resource |= found.is_some();
-        self.add(depth, kind.as_str(), name.as_str(), state, error);
+        self.links.push(Link { depth, is_gone, kind: kind.as_str(), name: name.to_string(), state, error });
         found
     }
 
@@ -212,6 +246,9 @@ impl Chain {
     fn vm<'a>(&mut self, depth: usize, name: &Name, facts: &Facts<'a>) {
         let describe = |vm: &'a Vm| (vec![Some(vm.condition()), vm.size.clone()], &vm.tags, vm.error.as_ref());
         let vm = self.resource((depth, Kind::Vm, name), facts.reads.vm(name), describe);
+        if let Some((link, failure)) = self.links.last_mut().zip(vm.and_then(|vm| vm.bootstrap_error.as_ref())) {
+            link.error = Some(format!("The bootstrap extension failed: {failure}"));
+        }
         if facts.reads.vm(name).is_err() {
             return;
         }

@@ -1,6 +1,7 @@
 //! `explain`: shows a NodeClaim with its Node and Azure resources, what is wrong with them, and how to fix that.
 
 mod chain;
+mod pool;
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,9 +13,12 @@ use crate::{
     cli::{
         Exit, Fatal,
         args::{ExplainArgs, Output},
-        commands::explain::chain::{Chain, Link},
+        commands::explain::{
+            chain::{Chain, Link, NOT_CREATED},
+            pool::Subject,
+        },
         render::{
-            json,
+            diagnoses, json,
             page::{self, FAINT, GOOD, PLAIN, Page, STRONG, WARN},
             table,
         },
@@ -32,14 +36,26 @@ use crate::{
     reaper::fetch::ReadLimit,
     util::time,
 };
+use crate::{cli::render::causes, diagnosis::Symptoms, model::symptoms::Said, plan::entry::PlanEntry, util::text};
 
 pub async fn run(mut args: ExplainArgs) -> Result<Exit, Fatal> {
     let mut session = Session::open(&mut args.sweep).await?;
-    let Inspection { mut observation, mut report } = session.inspect().await?;
-    let target = Target::of(&args.name, &observation)?;
-    let known = target.find(&observation.facts(&session.reaper.policy));
+    let (Inspection { mut observation, mut report }, symptoms) = session.diagnose().await?;
+    let facts = observation.facts(&session.reaper.policy);
+    if let Some(subject) = Subject::with_kind(&args.name, &facts, &session).await? {
+        return Ok(show_subject(&args, &subject, (&facts, &symptoms), report));
+    }
+    let target = Target::of(&args.name, &observation);
+    let known = target.as_ref().ok().and_then(|target| target.find(&facts));
+    if known.is_none()
+        && target.as_ref().map_or_else(|it| it.error.reason_code == ReasonCode::InvalidUsage, |it| it.kind.is_none())
+        && let Some(subject) = Subject::without_kind(&args.name, &facts, &session).await?
+    {
+        return Ok(show_subject(&args, &subject, (&facts, &symptoms), report));
+    }
+    let target = target?;
     let Some(related) = known.clone().or_else(|| target.as_resource()) else {
-        return Err(not_found(&target, &session, &observation));
+        return Err(not_found(&target, &session, (&observation, &symptoms)));
     };
 
     // Each round may learn names for the next: a Machine's VM, then the VM's NIC and disk.
@@ -57,7 +73,7 @@ pub async fn run(mut args: ExplainArgs) -> Result<Exit, Fatal> {
     let facts = observation.facts(&session.reaper.policy);
     let mut chain = Chain::draw(&related, &facts);
     if known.is_none() && !chain.has_resource {
-        let mut fatal = not_found(&target, &session, &observation);
+        let mut fatal = not_found(&target, &session, (&observation, &symptoms));
         if let Some(error) = chain.errors.values().next() {
             fatal = Fatal::failed(
                 error.code,
@@ -71,6 +87,19 @@ pub async fn run(mut args: ExplainArgs) -> Result<Exit, Fatal> {
         chain.links.iter().any(|link| link.kind == kind.as_str() && link.name.eq_ignore_ascii_case(name))
     };
     report.items.retain(|item| has(item.finding.subject.kind, &item.finding.subject.name));
+    let waits = |pool: &String| {
+        facts.cluster.claims_of(&related).iter().any(|it| it.is_creating() && it.meta.pool.as_ref() == Some(pool))
+    };
+    report.diagnoses.all.retain(|it| {
+        chain.links.iter().any(|link| link.kind == it.kind && link.name == it.name && it.kind != "NodePool")
+            || report.items.iter().any(|item| it.effects.contains(&item.key))
+            || (it.kind == "NodePool" && waits(&it.name))
+            || it.stops_all_pools()
+    });
+    let names: Vec<_> =
+        chain.links.iter().filter(|link| link.kind != "NodePool").map(|link| (link.kind, link.name.clone())).collect();
+    let events =
+        symptoms.events.iter().filter(|it| names.iter().any(|(kind, name)| *kind == it.kind && *name == it.name));
     let all_missing = observation
         .evaluations
         .iter()
@@ -79,6 +108,7 @@ pub async fn run(mut args: ExplainArgs) -> Result<Exit, Fatal> {
     let all_missing: Vec<_> = all_missing.filter_map(Missing::failure).collect();
     all_missing.into_iter().for_each(|failure| chain.missing(failure));
     chain.errors.values().for_each(|failure| report.missing(target.name.clone(), failure));
+    chain.add_events(events);
     chain.add_reaper_times(&report, &session.store.ledger);
     let verdicts = verdicts(&related, &facts, &session).await;
 
@@ -97,13 +127,57 @@ pub async fn run(mut args: ExplainArgs) -> Result<Exit, Fatal> {
             )
         }
         Output::Table => {
-            render(Page::new(&args.sweep.cluster), &chain, &verdicts, &report, &session.locks(&report).await)
+            let mut page = Page::new(&args.sweep.cluster);
+            render(&mut page, &chain, &verdicts, &report);
+            findings(&mut page, &report, &session.locks(&report).await);
+            finish(page, &chain, &report, "No rule finds anything wrong with it.")
         }
     });
     Ok(if chain.errors.is_empty() { Exit::Done } else { Exit::Failed })
 }
 
-fn not_found(target: &Target, session: &Session, observation: &Observation) -> Fatal {
+fn show_subject(
+    args: &ExplainArgs,
+    subject: &Subject,
+    (facts, symptoms): (&Facts<'_>, &Symptoms),
+    mut report: Report,
+) -> Exit {
+    let (chain, otherwise) = subject.draw(facts, symptoms, &mut report);
+    page::print(&match args.sweep.output {
+        Output::Json => json::report(
+            &report,
+            &args.sweep.cluster,
+            json!({"chain": chain.links, "timeline": chain.timeline, "gate": []}),
+        ),
+        Output::Table => {
+            let mut page = Page::new(&args.sweep.cluster);
+            render(&mut page, &chain, &[], &report);
+            let effects = report.diagnoses.effects();
+            let is_unexplained = |item: &&PlanEntry| !effects.contains(&item.key);
+            for group in causes::group(report.problems().filter(is_unexplained), &[]) {
+                let names = text::some_of(group.items.iter().map(|item| &item.finding.subject.name), 3);
+                page.blank();
+                page.say(
+                    0,
+                    WARN,
+                    &format!("{} {}: {names}.", causes::so_many(group.items.len(), group.kind), group.phrase),
+                );
+            }
+            report.items.retain(|item| !report.in_progress.contains(&item.key));
+            page.errors(&report.errors());
+            finish(page, &chain, &report, if report.is_complete() { &otherwise } else { "" })
+        }
+    });
+    if chain.errors.is_empty() && report.is_complete() { Exit::Done } else { Exit::Failed }
+}
+
+fn not_found(target: &Target, session: &Session, (observation, symptoms): (&Observation, &Symptoms)) -> Fatal {
+    let about_it =
+        symptoms.events.iter().filter(|it| it.name == target.name && matches!(it.said, Said::CreateFailed(_)));
+    if let Some(event) = about_it.max_by_key(|event| event.last) {
+        let message = format!("NodeClaim {} is gone. Its create failed at {}: {}", event.name, event.last, event.said);
+        return Fatal::usage(ReasonCode::NotFound, message);
+    }
     let History { cases, .. } = &session.store.ledger.history;
     let mut ended = cases.iter().flat_map(|(resolution, cases)| cases.iter().map(move |case| (resolution, case)));
     Fatal::usage(
@@ -135,7 +209,8 @@ async fn verdicts<'a>(related: &RelatedNames, facts: &Facts<'a>, session: &Sessi
     all
 }
 
-fn render(mut page: Page, chain: &Chain, verdicts: &[(&Meta, Verdict)], report: &Report, locks: &[Lock]) -> String {
+/// The tree, the timeline, the gate's verdicts and the diagnoses.
+fn render(page: &mut Page, chain: &Chain, verdicts: &[(&Meta, Verdict)], report: &Report) {
     for (at, Link { depth, kind, name, state, error, .. }) in chain.links.iter().enumerate() {
         let later = || chain.links.iter().skip(at + 1);
         let goes_on = |level: usize| later().take_while(|link| link.depth >= level).any(|link| link.depth == level);
@@ -143,6 +218,10 @@ fn render(mut page: Page, chain: &Chain, verdicts: &[(&Meta, Verdict)], report: 
         let fork =
             stem.chars().take(depth.saturating_sub(1) * 3).chain(if goes_on(*depth) { "├─ " } else { "└─ " }.chars());
         let lead = if *depth == 0 { String::new() } else { fork.collect() };
+        if state == NOT_CREATED {
+            page.branch(&lead, &stem, &format!("VM: {state}"), "");
+            continue;
+        }
         page.branch(
             &lead,
             &stem,
@@ -176,6 +255,10 @@ fn render(mut page: Page, chain: &Chain, verdicts: &[(&Meta, Verdict)], report: 
             &format!("{}: {why}", table::label(object.kind, &object.name)),
         );
     }
+    report.diagnoses.all.iter().for_each(|diagnosis| diagnoses::details(page, diagnosis));
+}
+
+fn findings(page: &mut Page, report: &Report, locks: &[Lock]) {
     for item in &report.items {
         page.blank();
         page.say(
@@ -187,16 +270,26 @@ fn render(mut page: Page, chain: &Chain, verdicts: &[(&Meta, Verdict)], report: 
                 table::label(item.finding.subject.kind, &item.finding.subject.name)
             ),
         );
-        table::details(&mut page, 2, report, item, false);
+        table::details(page, 2, report, item, false);
         let lock = lock_on(item, locks);
         lock.iter().for_each(|lock| page.say(2, WARN, &format!("The lock {} refuses the delete.", lock.name())));
         let commands: Vec<_> = lock.map(Lock::delete_command).into_iter().chain(report.commands(item)).collect();
-        table::commands(&mut page, 2, item, &commands);
+        table::commands(page, 2, item, &commands);
     }
+}
+
+/// `otherwise` is what to say if nothing is wrong.
+fn finish(mut page: Page, chain: &Chain, report: &Report, otherwise: &str) -> String {
     page.blank();
     page.errors(&Vec::from_iter(chain.errors.values().map(|error| error.notice(error.to_string()))));
-    if report.items.is_empty() && chain.errors.is_empty() {
-        page.say(0, GOOD, "No rule finds anything wrong with it.");
+    page.notes(&report.diagnoses.notes);
+    if report.items.is_empty() && report.diagnoses.all.is_empty() && chain.errors.is_empty() {
+        let is_certain = report.diagnoses.notes.is_empty();
+        page.say(
+            0,
+            if is_certain { GOOD } else { WARN },
+            if is_certain { otherwise } else { "Nothing is wrong in what could be checked." },
+        );
     }
     page.finish().trim_end().to_owned() + "\n"
 }

@@ -4,6 +4,7 @@ mod backlog;
 mod budget;
 mod memory;
 mod no_op;
+mod pending;
 mod report;
 mod reviews;
 mod schedule;
@@ -45,6 +46,8 @@ enum Measure {
     Sweep,
     /// The memory of the same sweep with 250 IP configurations on each of 500 NICs.
     WideNics,
+    /// `status` with 5,000 nodes, 100,000 running pods, 5,000 pending pods and 20,000 Events. kubectl needs 12 GiB for that.
+    Pending,
     /// 10,000 creates that never end, while Azure never answers.
     Soak,
     /// Our share of Azure's rate limits at 5,000 nodes and in a scale-up.
@@ -72,6 +75,7 @@ impl Measure {
             Self::Memory => memory::webhook(bench).await,
             Self::Sweep => sweep::large_cluster(bench).await,
             Self::WideNics => sweep::wide_nics(bench).await,
+            Self::Pending => pending::status(bench).await,
             Self::Soak => memory::soak(bench).await,
             Self::Calls => budget::scale_up(bench).await,
             Self::MassRelease => budget::mass_release(bench).await,

@@ -19,7 +19,7 @@ const RUNS: usize = 3;
 const PIPELINE: &str = r#"set -o pipefail
 "$0" get nodeclaims,nodes -o json | jq -c '[(.items | length), (.items[] | select(.metadata.deletionTimestamp) | .metadata.name)]'"#;
 
-async fn cluster(bench: &Bench, size: usize) -> Result<Lab> {
+pub async fn cluster(bench: &Bench, size: usize) -> Result<Lab> {
     let lab = bench.lab().await?;
     // Throttling is off because every run here reads Azure's lists. On a schedule, those reads would be further apart.
     lab.azure.state().behaviour.throttles = false;
@@ -35,20 +35,21 @@ async fn sweep(lab: &Lab) -> Result<Usage> {
     Ok(usage)
 }
 
-async fn kubectl_and_jq(lab: &Lab, size: usize) -> Result<Usage> {
+/// `pipeline` calls kubectl as `$0`, and must print `expected`.
+pub async fn kubectl_into_jq(lab: &Lab, pipeline: &str, expected: &str) -> Result<Usage> {
     let (kubectl, mut shell) = (lab.tool(Program::Kubectl).await?, Command::new("bash"));
     shell.env_clear().envs(kubectl.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    shell.args(["-c", PIPELINE]).arg(kubectl.get_program());
+    shell.args(["-c", pipeline]).arg(kubectl.get_program());
     let (output, usage) = Process::spawn(shell)?.run_out().await?;
-    ensure!(output.code == 0 && output.stdout.trim() == format!("[{}]", 2 * size + 1), "{output}");
+    ensure!(output.code == 0 && output.stdout.trim() == expected, "{output}");
     Ok(usage)
 }
 
-fn cpu(runs: &[Usage]) -> f64 {
+pub fn cpu(runs: &[Usage]) -> f64 {
     median(runs.iter().map(|run| run.cpu.as_secs_f64()))
 }
 
-fn peak(runs: &[Usage]) -> f64 {
+pub fn peak(runs: &[Usage]) -> f64 {
     runs.iter().map(|run| run.peak_mib).fold(0.0, f64::max)
 }
 
@@ -59,7 +60,7 @@ pub async fn large_cluster(bench: &Bench) -> Result<Vec<Row>> {
     for _ in 0..RUNS {
         of_small.push(sweep(&small).await?);
         of_large.push(sweep(&large).await?);
-        of_kubectl.push(kubectl_and_jq(&large, many).await?);
+        of_kubectl.push(kubectl_into_jq(&large, PIPELINE, &format!("[{}]", 2 * many + 1)).await?);
     }
 
     let (ours, what) = (cpu(&of_large), format!("A sweep of {many} nodes"));

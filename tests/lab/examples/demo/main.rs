@@ -1,5 +1,6 @@
 //! `cargo demo`: plays the five incidents without and with the guard, and prints what happened.
 
+mod diagnosis;
 mod facts;
 mod incident;
 mod keep;
@@ -45,6 +46,8 @@ async fn main() -> Result<()> {
         play(incident, &binary).await.with_context(|| format!("incident {number} did not go as expected"))?;
     }
     println!("\nAll five incidents caused harm without the guard, and none did with the guard.");
+    println!("\nWhy are pods pending? This cluster holds what Karpenter leaves after 22 minutes over quota.\n");
+    diagnosis::play(&binary).await?;
     if arguments.keep {
         keep::run(&binary).await?;
     }

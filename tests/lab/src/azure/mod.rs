@@ -6,6 +6,7 @@
 
 mod api;
 mod calls;
+mod capacity;
 mod entra;
 mod faults;
 mod limits;
@@ -30,6 +31,7 @@ use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::calls::{Call, Calls};
+pub use self::capacity::Capacity;
 pub use self::entra::{GATE, Identity, KARPENTER, REAPER};
 pub use self::faults::{Fault, Injection};
 pub use self::names::{CLUSTER, CLUSTER_GROUP, MACHINES_POOL, NODE_GROUP, SUBSCRIPTION, TENANT, VM_SIZE};

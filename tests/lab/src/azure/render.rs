@@ -85,8 +85,7 @@ impl<'a> Pen<'a> {
 
     pub fn nic(&self, nic: &Nic) -> Value {
         let id = names::nic_id(&nic.name);
-        let subnet =
-            format!("{}/providers/Microsoft.Network/virtualNetworks/aks/subnets/aks", names::group_id(NODE_GROUP));
+        let subnet = super::capacity::subnet_id();
         let ip_configuration = |index: usize| {
             json!({
                 "id": format!("{id}/ipConfigurations/ipconfig{index}"),

@@ -2,6 +2,8 @@
 
 use http::Method;
 
+use super::names::LOCATION;
+
 /// An operation of ARM or Entra.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Op {
@@ -28,6 +30,8 @@ pub enum Op {
     ListPermissions,
     ListLocks,
     ListDenyAssignments,
+    ListQuotas,
+    ListSubnetUse,
     Unknown,
 }
 
@@ -64,6 +68,8 @@ impl Op {
             Self::DeleteMachines => (POOLS, "deleteMachines/action"),
             Self::ListLocks => ("Microsoft.Authorization/locks", "read"),
             Self::ListDenyAssignments => ("Microsoft.Authorization/denyAssignments", "read"),
+            Self::ListQuotas => ("Microsoft.Compute/locations/usages", "read"),
+            Self::ListSubnetUse => ("Microsoft.Network/virtualNetworks/usages", "read"),
             Self::Token | Self::GetOperation | Self::ListPermissions | Self::Unknown => return None,
         })
     }
@@ -116,6 +122,7 @@ impl Route {
             ("GET", [.., "providers", "microsoft.authorization", "locks"]) => (Op::ListLocks, ""),
             ("GET", [.., "providers", "microsoft.authorization", "denyassignments"]) => (Op::ListDenyAssignments, ""),
             ("GET", ["providers", _, "locations", _, "operations", id]) => (Op::GetOperation, *id),
+            ("GET", ["providers", "microsoft.compute", "locations", LOCATION, "usages"]) => (Op::ListQuotas, ""),
             _ if group.is_empty() => (Op::Unknown, ""),
             (
                 method,
@@ -142,6 +149,7 @@ fn in_group<'a>(method: &str, path: &[&'a str]) -> (Op, &'a str) {
         ("GET", ["microsoft.compute", "disks"]) => (Op::ListDisks, ""),
         ("GET", ["microsoft.compute", "disks", name]) => (Op::GetDisk, name),
         ("DELETE", ["microsoft.compute", "disks", name]) => (Op::DeleteDisk, name),
+        ("GET", ["microsoft.network", "virtualnetworks", "aks", "usages"]) => (Op::ListSubnetUse, ""),
         ("GET", ["microsoft.network", "networkinterfaces"]) => (Op::ListNics, ""),
         ("GET", ["microsoft.network", "networkinterfaces", name]) => (Op::GetNic, name),
         ("PUT", ["microsoft.network", "networkinterfaces", name]) => (Op::PutNic, name),

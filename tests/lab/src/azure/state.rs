@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::capacity::Capacity;
 use super::entra::Directory;
 use super::limits::Limits;
 use super::operations::{Create, Delete, Operations};
@@ -31,6 +32,7 @@ pub struct State {
     /// The outcomes of the next deletes of a VM or Machine. Later deletes succeed.
     pub next_deletes: VecDeque<Delete>,
     pub behaviour: Behaviour,
+    pub capacity: Capacity,
     pub(super) directory: Directory,
     pub(super) limits: Limits,
     pub(super) operations: Operations,
@@ -100,6 +102,7 @@ impl State {
             next_creates: VecDeque::new(),
             next_deletes: VecDeque::new(),
             behaviour: Behaviour::default(),
+            capacity: Capacity::default(),
             directory: Directory::default(),
             limits: Limits::default(),
             operations: Operations::default(),

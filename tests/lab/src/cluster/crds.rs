@@ -4,6 +4,7 @@ use std::path::Path;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use futures::future::try_join_all;
 use serde_json::{Value, json};
 
 use super::{ClaimVersion, Kind, Kube};
@@ -14,20 +15,25 @@ pub async fn install(kube: &Kube, version: ClaimVersion) -> Result<()> {
     for crd in definitions(real.as_deref().map(Path::new), version)? {
         kube.create(Kind::Crd, crd).await?;
     }
-    let served = async || Ok(kube.list(Kind::Claim).await.is_ok() && kube.list(Kind::NodePool).await.is_ok());
+    let lists = || try_join_all([Kind::Claim, Kind::NodePool, Kind::NodeClass].map(|kind| kube.list(kind)));
+    let served = async || Ok(lists().await.is_ok());
     wait::until("Karpenter's CRDs are served", served).await
 }
 
-fn definitions(real: Option<&Path>, version: ClaimVersion) -> Result<[Value; 2]> {
+fn definitions(real: Option<&Path>, version: ClaimVersion) -> Result<[Value; 3]> {
     let claims = match real {
         Some(dir) => read(&dir.join(format!("nodeclaims-{}.yaml", version.as_str())))?,
-        None => minimal("NodeClaim", version),
+        None => minimal(Kind::Claim, version),
     };
     let pools = match (real, version) {
         (Some(dir), ClaimVersion::V1) => read(&dir.join("nodepools-v1.yaml"))?,
-        _ => minimal("NodePool", version),
+        _ => minimal(Kind::NodePool, version),
     };
-    Ok([claims, pools])
+    let classes = match real {
+        Some(dir) => read(&dir.join("aksnodeclasses.yaml"))?,
+        None => minimal(Kind::NodeClass, version),
+    };
+    Ok([claims, pools, classes])
 }
 
 fn read(file: &Path) -> Result<Value> {
@@ -35,19 +41,20 @@ fn read(file: &Path) -> Result<Value> {
     parse().with_context(|| format!("LAB_CRD_DIR is set, but {} cannot be read", file.display()))
 }
 
-fn minimal(kind: &str, version: ClaimVersion) -> Value {
-    let plural = format!("{}s", kind.to_lowercase());
+fn minimal(kind: Kind, version: ClaimVersion) -> Value {
+    let (plural, meta) = (kind.plural(), kind.type_meta(version));
+    let (group, version) = meta["apiVersion"].as_str().and_then(|it| it.split_once('/')).unwrap_or_default();
     let open = json!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true });
     let mut status = open.clone();
     status["properties"] = json!({ "providerID": { "type": "string" }, "nodeName": { "type": "string" } });
     json!({
-        "metadata": { "name": format!("{plural}.karpenter.sh") },
+        "metadata": { "name": format!("{plural}.{group}") },
         "spec": {
-            "group": "karpenter.sh",
+            "group": group,
             "scope": "Cluster",
-            "names": { "kind": kind, "plural": plural },
+            "names": { "kind": meta["kind"], "plural": plural },
             "versions": [{
-                "name": version.as_str(),
+                "name": version,
                 "served": true,
                 "storage": true,
                 "subresources": { "status": {} },

@@ -23,6 +23,7 @@ impl ClaimVersion {
 pub enum Kind {
     Claim,
     NodePool,
+    NodeClass,
     Node,
     Namespace,
     Pod,
@@ -53,6 +54,7 @@ impl Kind {
         match self {
             Self::Claim => ("karpenter.sh", "NodeClaim", false),
             Self::NodePool => ("karpenter.sh", "NodePool", false),
+            Self::NodeClass => ("karpenter.azure.com", "AKSNodeClass", false),
             Self::Node => ("", "Node", false),
             Self::Namespace => ("", "Namespace", false),
             Self::Pod => ("", "Pod", true),
@@ -80,6 +82,7 @@ impl Kind {
         match self.describe().0 {
             "" => "v1".into(),
             group @ "karpenter.sh" => format!("{group}/{}", karpenter.as_str()),
+            group @ "karpenter.azure.com" => format!("{group}/v1beta1"),
             group => format!("{group}/v1"),
         }
     }
@@ -89,9 +92,14 @@ impl Kind {
     }
 
     pub(super) fn collection(self, karpenter: ClaimVersion, namespace: Option<&str>) -> String {
-        let (group, kind, namespaced) = self.describe();
+        let (group, _, namespaced) = self.describe();
         let root = if group.is_empty() { "api" } else { "apis" };
         let scope = namespace.filter(|_| namespaced).map(|name| format!("/namespaces/{name}")).unwrap_or_default();
-        format!("/{root}/{}{scope}/{}s", self.api_version(karpenter), kind.to_lowercase())
+        format!("/{root}/{}{scope}/{}", self.api_version(karpenter), self.plural())
+    }
+
+    pub(crate) fn plural(self) -> String {
+        let kind = self.describe().1.to_lowercase();
+        if kind.ends_with('s') { kind + "es" } else { kind + "s" }
     }
 }

@@ -1,11 +1,13 @@
 //! The objects that block a Node's drain: pods, PodDisruptionBudgets and volumes.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use http::Method;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{DO_NOT_DISRUPT, Kind, Kube, merge, templates};
+use super::{DO_NOT_DISRUPT, Kind, Kube, NODE_POOL_LABEL, merge, templates};
 
 /// A running pod in `default`, labelled `app=<its name>`. See [`Lab::pod`](crate::Lab::pod).
 #[must_use = "nothing exists until `create` is awaited"]
@@ -15,6 +17,7 @@ pub struct PodBuilder<'a> {
     pod: Value,
     phase: &'static str,
     budget: bool,
+    waited: Duration,
 }
 
 impl<'a> PodBuilder<'a> {
@@ -23,7 +26,7 @@ impl<'a> PodBuilder<'a> {
             "metadata": { "name": name, "labels": { "app": name } },
             "spec": { "nodeName": node, "containers": [{ "name": "app", "image": "app" }] },
         });
-        Self { kube, name: name.into(), pod, phase: "Running", budget: false }
+        Self { kube, name: name.into(), pod, phase: "Running", budget: false, waited: Duration::ZERO }
     }
 
     /// Merges `patch` into the pod.
@@ -52,6 +55,11 @@ impl<'a> PodBuilder<'a> {
         Self { phase: "Pending", ..self.with(json!({ "spec": { "nodeName": null } })) }
     }
 
+    /// Makes a pod that has been pending for this long, and selects one NodePool.
+    pub fn pending_for(self, waited: Duration, pool: &str) -> Self {
+        Self { waited, ..self.pending().with(json!({ "spec": { "nodeSelector": { NODE_POOL_LABEL: pool } } })) }
+    }
+
     pub fn finished(self) -> Self {
         Self { phase: "Succeeded", ..self }
     }
@@ -62,11 +70,11 @@ impl<'a> PodBuilder<'a> {
     }
 
     pub async fn create(self) -> Result<()> {
-        let Self { kube, name, pod, phase, budget } = self;
+        let Self { kube, name, pod, phase, budget, waited } = self;
         kube.create(Kind::Pod, pod).await?;
         let condition = match phase {
             "Pending" => {
-                let since = format!("{:.0}", Timestamp::now());
+                let since = format!("{:.0}", Timestamp::now() - waited);
                 json!({ "type": "PodScheduled", "status": "False", "reason": "Unschedulable", "lastTransitionTime": since })
             }
             _ => json!({ "type": "Ready", "status": if phase == "Running" { "True" } else { "False" } }),
@@ -86,7 +94,14 @@ impl<'a> PodBuilder<'a> {
 
 impl Kube {
     pub async fn create_node_pool(&self, name: &str) -> Result<()> {
-        self.create(Kind::NodePool, templates::node_pool(self.version, name)).await.map(drop)
+        self.create_node_pool_with(name, json!({})).await
+    }
+
+    /// Merges `spec` into that of a plain NodePool.
+    pub async fn create_node_pool_with(&self, name: &str, spec: Value) -> Result<()> {
+        let mut pool = templates::node_pool(self.version, name);
+        merge(&mut pool["spec"], spec);
+        self.create(Kind::NodePool, pool).await.map(drop)
     }
 
     /// Deletes a pod gracefully. The pod stays `Terminating`, because no kubelet confirms that it has stopped.

@@ -20,7 +20,7 @@ pub use self::audit::AuditEvent;
 use self::audit::AuditLog;
 use self::etcd::Etcd;
 pub(crate) use self::pool::Loan;
-use crate::cluster::{ClaimVersion, Kind, Kube};
+use crate::cluster::{ClaimVersion, Kind, Kube, Object};
 use crate::metrics::Metrics;
 use crate::pki::Authority;
 use crate::process::{Process, free_port, scratch_dir};
@@ -135,6 +135,26 @@ impl ControlPlane {
     /// from.
     pub async fn compact(&self) -> Result<()> {
         self.etcd.compact().await
+    }
+
+    /// Writes whole objects directly to etcd. That is quick, and keeps their times and their status.
+    pub async fn store(&self, objects: impl IntoIterator<Item = Value>) -> Result<()> {
+        let entry = |object: Value| {
+            let object = Object(object);
+            let folder = match object.text("/kind") {
+                "NodeClaim" => "karpenter.sh/nodeclaims".to_owned(),
+                "NodePool" => "karpenter.sh/nodepools".to_owned(),
+                "AKSNodeClass" => "karpenter.azure.com/aksnodeclasses".to_owned(),
+                "Node" => "minions".to_owned(),
+                kind => format!("{}s/{}", kind.to_lowercase(), object.text("/metadata/namespace")),
+            };
+            (format!("/registry/{folder}/{}", object.name()), object.0)
+        };
+        let mut entries = objects.into_iter().map(entry).peekable();
+        while entries.peek().is_some() {
+            self.etcd.put_all(&Vec::from_iter(entries.by_ref().take(100))).await?;
+        }
+        Ok(())
     }
 
     pub(crate) fn etcd(&self) -> &Etcd {

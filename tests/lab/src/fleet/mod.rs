@@ -2,6 +2,7 @@
 //! API server would take minutes.
 
 mod objects;
+mod pods;
 
 use std::ops::Range;
 use std::time::Duration;

@@ -14,7 +14,7 @@ use std::process::Command;
 use anyhow::Result;
 
 pub use self::resident::Resident;
-pub use self::sweep::{Finding, LEDGER, Sweep};
+pub use self::sweep::{Diagnosis, Finding, LEDGER, Sweep};
 pub use self::webhook::{OVERRIDE, Registration, WEBHOOK_CONFIGURATION, Webhook};
 use crate::Lab;
 use crate::azure::{CLUSTER, CLUSTER_GROUP, GATE, MACHINES_POOL, NODE_GROUP, REAPER, SUBSCRIPTION, TENANT};

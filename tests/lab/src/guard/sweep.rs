@@ -28,6 +28,8 @@ pub struct Sweep {
     #[serde(default)]
     pub warning_details: Vec<Notice>,
     pub findings: Vec<Finding>,
+    #[serde(default)]
+    pub diagnoses: Vec<Diagnosis>,
     #[serde(skip)]
     pub code: i32,
     #[serde(skip)]
@@ -53,6 +55,20 @@ pub struct Finding {
     pub commands: Vec<String>,
 }
 
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Diagnosis {
+    pub reason_code: String,
+    pub kind: String,
+    pub name: String,
+    pub node_pool: Option<String>,
+    pub azure_code: Option<String>,
+    pub since: jiff::Timestamp,
+    pub pending_pods: usize,
+    pub message: String,
+    pub commands: Vec<String>,
+}
+
 /// The codes of an error or a warning.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -72,6 +88,12 @@ impl Sweep {
     pub fn finding(&self, rule: &str, name: &str) -> Result<&Finding> {
         let found = self.findings.iter().find(|it| it.rule == rule && it.name.eq_ignore_ascii_case(name));
         found.with_context(|| format!("{rule} found nothing about {name}: {self:#?}"))
+    }
+
+    /// Fails unless there is exactly one diagnosis, and it has this reason code.
+    pub fn only_diagnosis(&self, code: &str) -> Result<&Diagnosis> {
+        let only = self.diagnoses.first().filter(|it| self.diagnoses.len() == 1 && it.reason_code == code);
+        only.with_context(|| format!("{code} is not the only diagnosis: {self:#?}"))
     }
 
     /// Whether `rule` has a finding for `name` that is in `state`.

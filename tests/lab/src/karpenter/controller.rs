@@ -123,6 +123,10 @@ impl Controller {
                 self.background(key, self.clone().reconcile(kind, object.clone(), cluster.clone()));
             }
         }
+        if !busy.contains("Lease") {
+            let this = self.clone();
+            self.background("Lease".into(), async move { this.lead().await });
+        }
         if !busy.contains("collectors") {
             self.background("collectors".into(), self.clone().collect());
         }

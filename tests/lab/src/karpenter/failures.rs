@@ -3,20 +3,27 @@
 use http::StatusCode;
 
 use super::arm::ArmError;
+use crate::azure::VM_SIZE;
 
 /// Karpenter cuts a condition's message at this many characters.
 const LONGEST_MESSAGE: usize = 1200;
 
 /// Karpenter's own message for an error that it recognises as a lack of capacity. The message omits Azure's error code.
-pub fn lack_of_capacity(error: &anyhow::Error) -> Option<&'static str> {
+pub fn lack_of_capacity(error: &anyhow::Error) -> Option<String> {
     let error = ArmError::within(error)?;
-    match error.code.as_str() {
-        "OperationNotAllowed" if error.body.text("/error/message").contains("quota") => {
-            Some("insufficient capacity, the subscription has reached its regional vCPU quota")
+    let message = error.body.text("/error/message");
+    Some(match error.code.as_str() {
+        "OperationNotAllowed" if message.contains("Family") => {
+            format!("insufficient capacity, subscription level on-demand vCPU quota for {VM_SIZE} has been reached")
         }
-        "AllocationFailed" | "ZonalAllocationFailed" => Some("unable to allocate resources for this VM size"),
-        _ => None,
-    }
+        "OperationNotAllowed" if message.contains("quota") => {
+            "insufficient capacity, regional on-demand vCPU quota limit for subscription has been reached".into()
+        }
+        "AllocationFailed" | "ZonalAllocationFailed" => {
+            format!("unable to allocate resources with selected VM size ({VM_SIZE})")
+        }
+        _ => return None,
+    })
 }
 
 /// Any error as Azure's Go SDK prints it.

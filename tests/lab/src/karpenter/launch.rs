@@ -44,7 +44,7 @@ impl Controller {
             },
         };
         let lack = outcome.as_ref().err().and_then(lack_of_capacity);
-        match (lack, &outcome) {
+        match (&lack, &outcome) {
             (Some(cause), _) => self.record_insufficient_capacity(claim, cause).await,
             (None, Err(error)) => self.report_launch_error(claim, &sdk_text(error)).await?,
             (None, Ok(())) => {}
@@ -135,7 +135,7 @@ impl Controller {
         // yet.
         let is_launched = claim.label(NODE_POOL_LABEL).is_some();
         if is_launched {
-            let cause = lack_of_capacity(error).map_or_else(|| sdk_text(error), Into::into);
+            let cause = lack_of_capacity(error).unwrap_or_else(|| sdk_text(error));
             self.record_async_failure(claim, &cause).await;
         }
         // In the other case, the NodeClaim's termination deletes the instance. As in Karpenter, that delete finds the

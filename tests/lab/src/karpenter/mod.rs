@@ -10,7 +10,8 @@
 //! | A create never ends | [`Create::Hangs`](crate::azure::Create::Hangs) |
 //! | A failed create leaves its NIC | [`Create::Refused`](crate::azure::Create::Refused) |
 //! | An allocation fails | [`Create::Fails`](crate::azure::Create::Fails) |
-//! | A launch is retried for ever, as in a full subnet | [`Azure::inject`](crate::azure::Azure::inject) on its PUT |
+//! | A NodeClaim is made and refused again and again, over quota | [`Capacity::vcpus`](crate::azure::Capacity::vcpus) |
+//! | A launch is retried for ever, in a full subnet | [`Capacity::addresses`](crate::azure::Capacity::addresses) |
 
 pub(crate) mod arm;
 mod collect;
@@ -18,6 +19,7 @@ mod controller;
 mod events;
 mod failures;
 mod launch;
+mod lease;
 mod node_pools;
 mod scale;
 mod terminate;
@@ -32,6 +34,9 @@ use parking_lot::{Mutex, MutexGuard};
 use self::arm::Arm;
 use self::controller::{Controller, Run};
 use crate::cluster::{Kind, Kube, Object, templates};
+
+/// The Lease of Karpenter's leader, in `kube-system`.
+pub const LEASE: &str = "karpenter-leader-election";
 
 /// Karpenter's `PROVISION_MODE`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

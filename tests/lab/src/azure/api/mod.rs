@@ -48,6 +48,7 @@ impl State {
             (Some(_), _) | (_, Op::GetOperation | Op::ListPermissions | Op::ListLocks | Op::ListDenyAssignments) => {
                 Ok(())
             }
+            (_, Op::ListQuotas) => Ok(()),
             _ if in_group(NODE_GROUP) => Ok(()),
             (_, op) if op.is_list() => Err(Reply::json(200, &serde_json::json!({ "value": [] }))),
             (_, op) if op.is_delete() => Err(Reply::empty(204)),
@@ -59,7 +60,9 @@ impl State {
         let name = request.route.name.as_str();
         match request.route.op {
             Op::ListPermissions | Op::ListLocks | Op::ListDenyAssignments => Ok(self.list_rights(identity, request)),
-            Op::PutNic => Ok(self.put_nic(request)),
+            Op::ListQuotas => Ok(Reply::json(200, &self.quota_use())),
+            Op::ListSubnetUse => Ok(Reply::json(200, &self.subnet_use())),
+            Op::PutNic => self.put_nic(request),
             Op::PutVm => self.put_vm(request),
             Op::PutExtension => self.put_extension(request),
             Op::PutMachine => self.put_machine(request),

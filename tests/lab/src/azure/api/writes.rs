@@ -14,18 +14,19 @@ use crate::azure::server::Request;
 use crate::azure::state::State;
 
 impl State {
-    pub(super) fn put_nic(&mut self, request: &Request) -> Reply {
+    pub(super) fn put_nic(&mut self, request: &Request) -> Outcome {
         let name = &request.route.name;
         if let Some(nic) = self.nics.get(name).filter(|nic| nic.provisioning == Provisioning::Succeeded) {
-            return Reply::json(200, &Pen::new(self, name).nic(nic));
+            return Ok(Reply::json(200, &Pen::new(self, name).nic(nic)));
         }
+        self.check_subnet()?;
         let hangs = self.next_creates.pop_front_if(|create| *create == Create::NicHangs).is_some();
         let nic = Nic { provisioning: Provisioning::Updating, ..Nic::new(name, tags(&request.json["tags"])) };
         let reply = Reply::json(201, &Pen::new(self, name).nic(&nic));
         self.nics.insert(nic);
         let time = (!hangs).then_some(self.behaviour.operation_time);
         let operation = self.operations.begin(Work::CreateNic(name.clone()), time, None);
-        self.accepted(reply, operation)
+        Ok(self.accepted(reply, operation))
     }
 
     pub(super) fn put_vm(&mut self, request: &Request) -> Outcome {
@@ -61,6 +62,7 @@ impl State {
     }
 
     fn begin_create(&mut self, mut vm: Vm, machine: Option<String>) -> Outcome<usize> {
+        self.check_quota()?;
         let soon = Some(self.behaviour.operation_time);
         let (time, failure) = match self.next_creates.pop_front().unwrap_or(Create::Succeeds) {
             Create::Succeeds => (soon, None),

@@ -1,40 +1,27 @@
-//! `status`: the answer first, then the findings.
+//! The text of `status`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Serialize;
-use serde_json::json;
-
+use super::Leaks;
 use crate::{
     azure::access::Lock,
     cli::{
-        Exit, Fatal,
-        args::{Output, StatusArgs},
-        commands::{history, reap},
+        args::StatusArgs,
         render::{
             causes::{self, Group},
-            json,
-            page::{self, BAD, FAINT, GOOD, PLAIN, Page, STRONG, WARN},
+            diagnoses,
+            page::{BAD, FAINT, GOOD, PLAIN, Page, STRONG, WARN},
             table,
         },
-        session::{Inspection, Session},
     },
-    facts::Snapshot,
+    diagnosis::Diagnosis,
     ledger::summary::State,
-    model::{
-        command::Command,
-        kind::Kind,
-        reason::{Notice, ReasonCode},
-        rule::Rule,
-    },
+    model::{command::Command, kind::Kind, reason::ReasonCode, rule::Rule, symptoms::WaitsFor},
     plan::{
         entry::{Decision, Hold, PlanEntry},
         report::Report,
     },
-    rules::{
-        finding::{Cost, release_command},
-        spec::Verb,
-    },
+    rules::{finding::release_command, spec::Verb},
     util::{
         text::{self, count},
         time,
@@ -46,111 +33,21 @@ const SCREEN: usize = 22;
 const FEWEST_ROWS: usize = 3;
 const MOST_GROUPS: usize = 12;
 
-pub async fn run(mut args: StatusArgs) -> Result<Exit, Fatal> {
-    if args.history {
-        return history::run(&mut args).await;
-    }
-    let mut session = Session::open(&mut args.sweep).await?;
-    let Inspection { observation, mut report } = session.inspect().await?;
-    let unknown_pools = unknown_pools(&args.pool, &observation.cluster, &report);
-    report.warnings.extend(unknown_pools);
-    let in_pool = |pool: &Option<String>| {
-        args.pool.is_empty() || pool.as_ref().is_some_and(|pool| args.pool.contains(&pool.to_lowercase()))
-    };
-    report.items.retain(|item| {
-        in_pool(&item.finding.subject.pool) && (args.rule.is_empty() || args.rule.contains(&item.finding.rule))
-    });
-    report.unverified.retain(|object| in_pool(&object.pool));
-
-    page::print(&match args.sweep.output {
-        Output::Json => {
-            let unverified = report.unverified.iter().map(|object| {
-                json!({"kind": object.kind, "name": object.name, "nodePool": object.pool, "condition": object.condition, "since": object.since})
-            });
-            let last_sweep = session.store.summary.at.map(time::whole_seconds);
-            json::report(
-                &report,
-                &args.sweep.cluster,
-                json!({"leaks": Leaks::of(&report), "unverified": Vec::from_iter(unverified), "lastSweep": last_sweep}),
-            )
-        }
-        Output::Table => render(&args, &report, &session.locks(&report).await),
-    });
-    Ok(reap::exit(&report))
-}
-
-/// A note for each `--pool` that names no NodePool, since an empty answer about it would look like good news.
-fn unknown_pools(given: &[String], cluster: &Snapshot, report: &Report) -> Vec<Notice> {
-    let Ok(pools) = &cluster.pools else { return Vec::new() };
-    let of_claims = cluster.claims().map(|claim| &claim.meta.pool);
-    let in_use = of_claims.chain(report.items.iter().map(|item| &item.finding.subject.pool)).flatten();
-    let known: BTreeSet<_> =
-        pools.iter().map(|pool| &pool.name).chain(in_use).map(|name| name.to_lowercase()).collect();
-    let note = |name: &String| {
-        let near = known.iter().map(|pool| (strsim::damerau_levenshtein(name, pool), pool)).min();
-        match near.filter(|(edits, _)| *edits <= 2) {
-            Some((_, pool)) => format!("no NodePool is named {name}. Did you mean {pool}?"),
-            None if known.is_empty() => format!("no NodePool is named {name}, and the cluster has none"),
-            None => format!("no NodePool is named {name}. The cluster has: {}", text::some_of(&known, 8)),
-        }
-    };
-    given
-        .iter()
-        .filter(|name| !known.contains(*name))
-        .map(note)
-        .map(|note| ReasonCode::UnknownNodePool.with(note))
-        .collect()
-}
-
-/// What the findings use up for as long as they last.
-#[derive(Default, Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Leaks {
-    vms_by_size: BTreeMap<String, usize>,
-    addresses: usize,
-    #[serde(rename = "diskGiB")]
-    disk_gib: usize,
-}
-
-impl Leaks {
-    fn of(report: &Report) -> Self {
-        let (mut leaks, mut counted) = (Self::default(), BTreeSet::new());
-        let number = |amount: &u32| usize::try_from(*amount).unwrap_or_default();
-        // Two NodeClaims can have the same VM.
-        let findings = report.items.iter().map(|item| &item.finding);
-        for cost in findings.filter_map(|finding| finding.problem.cost.as_ref().filter(|_| counted.insert(&finding.id)))
-        {
-            match cost {
-                Cost::Vm { size } => {
-                    *leaks.vms_by_size.entry(size.clone().unwrap_or_else(|| "unknown size".to_owned())).or_default() +=
-                        1
-                }
-                Cost::Addresses(addresses) => leaks.addresses += number(addresses),
-                Cost::DiskGib(gib) => leaks.disk_gib += number(gib),
-            }
-        }
-        leaks
-    }
-
-    fn sentence(&self) -> Option<String> {
-        let sizes = self.vms_by_size.iter().map(|(size, vms)| format!("{vms} {size}"));
-        let parts = [
-            (!self.vms_by_size.is_empty())
-                .then(|| format!("{} ({})", count(self.vms_by_size.values().sum(), "VM"), text::some_of(sizes, 4))),
-            (self.addresses > 0)
-                .then(|| format!("{} subnet address{}", self.addresses, if self.addresses == 1 { "" } else { "es" })),
-            (self.disk_gib > 0).then(|| format!("{} GiB of disk", self.disk_gib)),
-        ];
-        let parts: Vec<_> = parts.into_iter().flatten().collect();
-        (!parts.is_empty()).then(|| format!("These findings use: {}.", parts.join(", ")))
-    }
-}
-
-fn render(args: &StatusArgs, report: &Report, locks: &[Lock]) -> String {
+pub fn render(args: &StatusArgs, report: &Report, locks: &[Lock]) -> String {
     let mut page = Page::new(&args.sweep.cluster);
     let is_filtered = !args.rule.is_empty() || !args.pool.is_empty();
-    let groups = causes::group(&report.items, locks);
-    headline(&mut page, report, is_filtered);
+    // Someone who asks for a rule, or for the details, also gets the findings that ordinary scaling explains.
+    let shows_all = args.details || !args.rule.is_empty();
+    let items: Vec<_> =
+        report.items.iter().filter(|item| shows_all || !report.in_progress.contains(&item.key)).collect();
+    // Without pending pods, the finding of `scale-up-frozen` says all that this diagnosis would.
+    let adds_something = |it: &&Diagnosis| it.code != ReasonCode::LaunchStalled || !it.pods.is_empty();
+    let causes: Vec<_> = report.diagnoses.all.iter().filter(adds_something).collect();
+    headline(&mut page, report, (&causes, items.len()), is_filtered);
+    diagnoses::summary(&mut page, &causes, args.details);
+    let effects: BTreeSet<_> = causes.iter().flat_map(|cause| &cause.effects).collect();
+    let is_unexplained = |item: &&PlanEntry| !effects.contains(&item.key);
+    let groups = causes::group(items.iter().copied().filter(is_unexplained), locks);
     let mut shown = BTreeSet::new();
     for group in groups.iter().take(MOST_GROUPS) {
         let command = cause(&mut page, report, group, groups.len(), is_filtered);
@@ -163,35 +60,61 @@ fn render(args: &StatusArgs, report: &Report, locks: &[Lock]) -> String {
         page.say(2, PLAIN, &format!("And {} more.", count(more.len(), "cause")));
     }
     unverified(&mut page, report);
-    Leaks::of(report).sentence().iter().for_each(|leaks| page.say(0, PLAIN, leaks));
+    ordinary(&mut page, report, report.items.len() - items.len(), is_filtered);
+    Leaks::of(items.iter().copied()).sentence().iter().for_each(|leaks| page.say(0, PLAIN, leaks));
     page.errors(&report.errors());
     page.notes(&report.warnings);
-    if !report.has_reaper && report.items.iter().any(|item| item.due_at.is_some()) {
+    if !report.has_reaper && items.iter().any(|item| item.due_at.is_some()) {
         page.say(0, FAINT, "Automatic clean-up is not running. Nothing below happens unless you run it.");
     }
     if let Some(reason) = &report.paused {
         page.hanging((WARN, "Note: "), PLAIN, &format!("the reaper is paused ({reason})"));
     }
-    if !groups.is_empty() {
+    if !items.is_empty() {
         page.blank();
-        findings(&mut page, report, &groups, args.details || is_filtered);
+        findings(&mut page, report, &causes::group(items, locks), args.details || is_filtered);
     }
     page.finish()
 }
 
-fn headline(page: &mut Page, report: &Report, is_filtered: bool) {
+fn headline(page: &mut Page, report: &Report, (causes, findings): (&[&Diagnosis], usize), is_filtered: bool) {
     let (name, claim_counts) = (table::cluster_name(report), report.claim_counts);
     let moving = [(claim_counts.creating, "creating"), (claim_counts.deleting, "deleting")];
     let moving: Vec<_> =
         moving.iter().filter(|(claims, _)| *claims > 0).map(|(claims, doing)| format!(", {claims} {doing}")).collect();
     let claims = format!("{}{}", count(claim_counts.claims, "NodeClaim"), moving.concat());
-    let (style, answer) = match report.items.len() {
+    let pending = causes.iter().flat_map(|cause| cause.pods.values());
+    if let Some(oldest) = pending.clone().min() {
+        let (pods, age) = (pending.count(), time::age(*oldest, report.at));
+        let how_long = if pods == 1 { "has been Pending for" } else { "have been Pending for up to" };
+        return page.say(0, STRONG, &format!("{name}: {} {how_long} {age}", count(pods, "pod")));
+    }
+    let (style, answer) = match findings {
+        0 if !causes.is_empty() => (STRONG, count(causes.len(), "problem")),
         0 if !report.is_complete() || report.deferred > 0 => (WARN, "cannot tell whether all is well".to_owned()),
         0 if is_filtered => (PLAIN, "no finding matches".to_owned()),
+        0 if !report.diagnoses.notes.is_empty() => {
+            (WARN, "nothing is stuck or leaking, in what could be checked".to_owned())
+        }
         0 => (GOOD, "nothing is stuck or leaking".to_owned()),
         findings => (STRONG, count(findings, "finding")),
     };
     page.say(0, style, &format!("{name}: {answer} ({claims})"));
+}
+
+/// Prints what needs nobody: ordinary scaling, and the pods that no new node would help.
+fn ordinary(page: &mut Page, report: &Report, findings_in_progress: usize, is_filtered: bool) {
+    let mut pods = if is_filtered { BTreeMap::new() } else { report.diagnoses.other_pods.clone() };
+    let scale_up = pods.remove(&WaitsFor::Node).map(|pods| format!("scale-up for {}", count(pods, "pod")));
+    let rest = (findings_in_progress > 0).then(|| "Karpenter's deletes of the last minutes (see --details)".to_owned());
+    let moving: Vec<_> = scale_up.into_iter().chain(rest).collect();
+    if !moving.is_empty() {
+        page.say(2, FAINT, &format!("Still in progress: {}.", moving.join(", and ")));
+    }
+    if !pods.is_empty() {
+        let each = pods.iter().map(|(waits_for, pods)| format!("{pods} for {}", waits_for.noun()));
+        page.say(2, FAINT, &format!("Some pods wait for something other than a node: {}.", text::some_of(each, 5)));
+    }
 }
 
 /// Prints one cause, and returns the command to run next about it.
@@ -270,7 +193,7 @@ fn findings(page: &mut Page, report: &Report, groups: &[Group<'_>], in_full: boo
             table::details(page, 2, report, item, matches!(item.state(), State::Reported | State::Held));
         }
     });
-    let left_out = report.items.len().saturating_sub(ranked.len());
+    let left_out = groups.iter().map(|group| group.items.len()).sum::<usize>() - ranked.len();
     if left_out > 0 {
         page.say(0, FAINT, &format!("And {left_out} more. To see them: --details, --rule or --pool."));
     }
