@@ -12,6 +12,7 @@ mod harness;
 mod history;
 mod judge;
 mod recovery;
+mod scripted;
 mod world;
 
 use std::{collections::BTreeMap, num::NonZero, ops::Range, thread};
@@ -114,14 +115,15 @@ fn no_history_breaks_a_promise() {
 #[test]
 fn the_histories_that_need_a_rare_check_pass() {
     for (seed, check) in [
-        (91, "stale-name-mismatch"),
-        (412, "drained-pods"),
-        (2631, "related-read-again"),
-        (2632, "drained-volumes"),
-        (6895, "failed-read-not-repeated"),
-        (23328, "no-watch-at-last"),
-        (23973, "proof-after-registration"),
-        (53375, "second-cluster-pass"),
+        (2460, "not-reopened"),
+        (2673, "complete-evidence"),
+        (5377, "failed-read-not-repeated"),
+        (10572, "second-cluster-pass"),
+        (11016, "drained-pods"),
+        (11276, "proof-after-registration"),
+        (21922, "no-watch-at-last"),
+        (40157, "drained-volumes"),
+        (57580, "stale-name-mismatch"),
     ] {
         assert_eq!(history::run(seed, false).breach, None, "{check}");
     }

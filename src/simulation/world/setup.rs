@@ -125,7 +125,8 @@ impl World {
         self.add_past(names, CreatePlan::USUAL)
     }
 
-    fn add_past(&mut self, names: Names, plan: CreatePlan) -> &mut Chain {
+    /// Runs the first five minutes of a create, in the past.
+    pub fn add_past(&mut self, names: Names, plan: CreatePlan) -> &mut Chain {
         let (env, mut chain) = (&mut self.env, Chain::new(names));
         env.now = Duration::ZERO;
         chain.add_claim(env, plan);
