@@ -17,7 +17,7 @@ use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256,
 };
 use time::OffsetDateTime;
 
@@ -102,7 +102,7 @@ impl Keyring {
         let mut params = params(&format!("nodeclaim-guard CA {}", now.as_second()), &[], lifetime, now)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         self.bundle = params.self_signed(&key)?.pem().replace('\r', "") + &self.live_cas(now);
         self.ca_key = key.serialize_pem();
         Ok(())
@@ -115,7 +115,7 @@ impl Keyring {
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
         let issuer = Issuer::from_ca_cert_pem(&self.bundle, KeyPair::from_pem(&self.ca_key)?)?;
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         self.cert = params.signed_by(&key, &issuer)?.pem();
         self.key = key.serialize_pem();
         Ok(())
@@ -206,6 +206,19 @@ mod tests {
         let written = started().data();
         assert!(written.keys().eq(stored.keys()));
         assert_eq!(written["format"].0, b"1");
+    }
+
+    #[test]
+    fn new_keys_use_p256_and_a_stored_ca_with_p384_still_signs() {
+        let algorithm = |pem: &str| KeyPair::from_pem(pem).unwrap().algorithm();
+        let new = started();
+        assert_eq!([algorithm(&new.ca_key), algorithm(&new.key)], [&PKCS_ECDSA_P256_SHA256; 2]);
+
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384).unwrap();
+        let mut ca = params("stored", &[], 30 * HOUR, start_of(2030)).unwrap();
+        ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        let stored = Keyring { bundle: ca.self_signed(&key).unwrap().pem(), ca_key: key.serialize_pem(), ..new };
+        assert!(trusts(&stored, &after(stored.clone(), Step::Issue, 1), 1));
     }
 
     #[test]
