@@ -38,7 +38,7 @@ async fn commands_find_an_installation_in_another_namespace_and_obey_its_pause()
         assert_eq!(output.code, 1, "{output}");
         assert_mentions(&output.stderr, &["an upgrade", "-n platform"]);
     }
-    support::sweep_without_effect(&lab, &lab.reaper()).await.map(drop)
+    support::sweep_without_effect(&lab, &lab.reaper().without_env("POD_NAMESPACE")).await.map(drop)
 }
 
 #[tokio::test]

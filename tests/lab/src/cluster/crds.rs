@@ -38,7 +38,21 @@ fn definitions(real: Option<&Path>, version: ClaimVersion) -> Result<[Value; 3]>
 
 fn read(file: &Path) -> Result<Value> {
     let parse = || anyhow::Ok(serde_saphyr::from_str(&fs::read_to_string(file)?)?);
-    parse().with_context(|| format!("LAB_CRD_DIR is set, but {} cannot be read", file.display()))
+    let mut crd = parse().with_context(|| format!("LAB_CRD_DIR is set, but {} cannot be read", file.display()))?;
+    remove_descriptions(&mut crd);
+    Ok(crd)
+}
+
+/// Descriptions are most of a real CRD's size, and every read of the CRD costs the API server time for them.
+fn remove_descriptions(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|name, value| name != "description" || !value.is_string());
+            fields.values_mut().for_each(remove_descriptions);
+        }
+        Value::Array(items) => items.iter_mut().for_each(remove_descriptions),
+        _ => {}
+    }
 }
 
 fn minimal(kind: Kind, version: ClaimVersion) -> Value {

@@ -202,7 +202,7 @@ impl ControlPlane {
 }
 
 /// These save CPU time, as several control planes share the machine's cores.
-const GO_SETTINGS: [(&str, &str); 2] = [("GOGC", "800"), ("GOMAXPROCS", "1")];
+const GO_SETTINGS: [(&str, &str); 2] = [("GOGC", "400"), ("GOMAXPROCS", "1")];
 
 const API_SERVER_FLAGS: &[&str] = &[
     "--bind-address=127.0.0.1",

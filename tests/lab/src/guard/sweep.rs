@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::Guard;
 use crate::process::Output;
-use crate::{Lab, PATIENCE};
+use crate::{Lab, NAMESPACE, PATIENCE};
 
 /// The name of the ledger's ConfigMap.
 pub const LEDGER: &str = "nodeclaim-guard-ledger";
@@ -119,6 +119,7 @@ impl Lab {
     /// The create and launch timeouts keep their defaults.
     pub fn reaper(&self) -> Guard<'_> {
         self.guard(&["reap"])
+            .env("POD_NAMESPACE", NAMESPACE)
             .flag("--mode", "enforce")
             .flag("--grace", "0s")
             .flag("--settle", "0s")
