@@ -165,8 +165,8 @@ async fn follow_the_advice(lab: &Lab, rule: &str, name: &str) -> Result<()> {
     for command in commands {
         run_in_shell(lab, command.trim()).await?;
     }
-    ensure!(!has_finding().await?, "{rule} on {name} has not ended after: {section}");
-    Ok(())
+    // The simulated kubelet of a deleted VM needs a moment to stop its heartbeat.
+    lab.until(&format!("{rule} on {name} has ended after: {section}"), async || Ok(!has_finding().await?)).await
 }
 
 #[tokio::test]

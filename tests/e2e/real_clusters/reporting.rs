@@ -26,7 +26,7 @@ async fn commands_find_an_installation_in_another_namespace_and_obey_its_pause()
     let worker = support::stuck(&lab, "default-stuck").await?;
     lab.kube.create(Kind::Namespace, json!({ "metadata": { "name": "platform" } })).await?;
     install_reaper(&lab, "platform").await?;
-    lab.reaper().flag("--grace", "2h").env("POD_NAMESPACE", "platform").sweep().await?;
+    lab.reaper().without_flag("--namespace").flag("--grace", "2h").env("POD_NAMESPACE", "platform").sweep().await?;
 
     let status = lab.guard(&["status", "-o", "json"]).sweep().await?;
     assert_mentions(&status.finding("stuck-finalizer", &worker.claim)?.message, &["in 1h59m"]);
@@ -38,7 +38,7 @@ async fn commands_find_an_installation_in_another_namespace_and_obey_its_pause()
         assert_eq!(output.code, 1, "{output}");
         assert_mentions(&output.stderr, &["an upgrade", "-n platform"]);
     }
-    support::sweep_without_effect(&lab, &lab.reaper().without_env("POD_NAMESPACE")).await.map(drop)
+    support::sweep_without_effect(&lab, &lab.reaper().without_flag("--namespace")).await.map(drop)
 }
 
 #[tokio::test]

@@ -119,7 +119,7 @@ impl Lab {
     /// The create and launch timeouts keep their defaults.
     pub fn reaper(&self) -> Guard<'_> {
         self.guard(&["reap"])
-            .env("POD_NAMESPACE", NAMESPACE)
+            .flag("--namespace", NAMESPACE)
             .flag("--mode", "enforce")
             .flag("--grace", "0s")
             .flag("--settle", "0s")
