@@ -46,7 +46,7 @@ enum Measure {
     Sweep,
     /// The memory of the same sweep with 250 IP configurations on each of 500 NICs.
     WideNics,
-    /// `status` with 5,000 nodes, 100,000 running pods, 5,000 pending pods and 20,000 Events. kubectl needs 12 GiB for that.
+    /// `status` with 5,000 nodes, 100,000 running pods, 5,000 pending pods and 20,000 Events. kubectl needs 4 GiB for that.
     Pending,
     /// 10,000 creates that never end, while Azure never answers.
     Soak,
