@@ -25,7 +25,8 @@ RUN set -eu; \
 ENV CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=x86_64-linux-gnu-gcc \
     CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 # See .cargo/config.toml, which is not copied.
-ENV AWS_LC_SYS_NO_JITTER_ENTROPY=1
+ENV AWS_LC_SYS_NO_JITTER_ENTROPY=1 \
+    JEMALLOC_SYS_WITH_MALLOC_CONF=narenas:1
 WORKDIR /src
 # The dependencies take most of the time. This layer builds them around empty sources, so it changes only with the manifests.
 COPY Cargo.toml Cargo.lock ./

@@ -59,11 +59,8 @@ impl HistoryWriter {
 
     /// It only takes a note in memory.
     pub fn record(&self, entries: impl IntoIterator<Item = Entry>) {
-        let mut waiting = self.waiting.lock();
-        waiting.extend(entries);
-        if waiting.len() > MOST_ENTRIES + MOST_ENTRIES / 10 {
-            waiting.trim(MOST_ENTRIES, self.now());
-        }
+        let (now, mut waiting) = (self.now(), self.waiting.lock());
+        entries.into_iter().for_each(|entry| waiting.add_within_limit(entry, now));
         self.has_new.notify_one();
     }
 
@@ -101,7 +98,7 @@ impl HistoryWriter {
         }
         match result {
             Err(error) if self.may_create || !error.is_refusal() => {
-                self.record(new);
+                self.record(new.into_entries());
                 Err(not_kept(error))
             }
             _ => Ok(()),

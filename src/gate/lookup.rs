@@ -57,12 +57,15 @@ struct Entry<T> {
 }
 
 impl<T> Entry<T> {
+    /// Our own rate limit refused the read. Nothing was sent to Azure, so the next review may try again.
+    fn was_not_sent(&self) -> bool {
+        let answer = self.lookup.peek().map(|(_, presence)| &**presence);
+        matches!(answer, Some(Presence::Unknown(why)) if why.kind == ErrorKind::ClientThrottled)
+    }
+
     fn serves(&self, object: &Meta) -> bool {
         let answer = self.lookup.peek();
-        // If our own rate limit refused the read, nothing was sent to Azure, so the next review may try again.
-        let is_rate_limited =
-            |read: &Presence<T>| matches!(read, Presence::Unknown(why) if why.kind == ErrorKind::ClientThrottled);
-        if answer.is_some_and(|(answered, presence)| answered.elapsed() >= CACHED_FOR || is_rate_limited(presence)) {
+        if self.was_not_sent() || answer.is_some_and(|(answered, _)| answered.elapsed() >= CACHED_FOR) {
             return false;
         }
         // For a 404, use Azure's time.
@@ -115,11 +118,17 @@ impl<K: Hash + Eq + Clone, T: Send + Sync + 'static> Cache<K, T> {
                 ),
             }));
         };
-        // Evict throttled reads first.
-        // They do not use up our rate limit, so enough of them could otherwise evict an answer that is still valid.
-        if matches!(&*presence, Presence::Unknown(why) if matches!(why.kind, ErrorKind::ClientThrottled | ErrorKind::Throttled))
-        {
-            self.0.lock().demote(key);
+        // Throttled reads do not use up our rate limit, so enough of them could evict an answer that is still valid.
+        match &*presence {
+            Presence::Unknown(why) if why.kind == ErrorKind::Throttled => drop(self.0.lock().demote(key)),
+            Presence::Unknown(why) if why.kind == ErrorKind::ClientThrottled => {
+                let mut entries = self.0.lock();
+                // Another review may have started a new read since.
+                if entries.peek(key).is_some_and(Entry::was_not_sent) {
+                    entries.pop(key);
+                }
+            }
+            _ => {}
         }
         presence
     }
@@ -177,12 +186,15 @@ mod tests {
         let ask = async |key, presence: Presence<()>| {
             cache.answer(&key, &object, Instant::now() + CACHED_FOR, |_| async { presence }.boxed()).await
         };
-        let refusal = || Presence::Unknown(ApiError::new(ErrorKind::ClientThrottled, "", ""));
         ask(0, Presence::Exists(Ok(()))).await;
-        for key in 1..=2 * CAPACITY.get() {
-            ask(key, refusal()).await;
+        for (kind, cached) in [(ErrorKind::ClientThrottled, 1), (ErrorKind::Throttled, CAPACITY.get())] {
+            let refusal = || Presence::Unknown(ApiError::new(kind, "", ""));
+            for key in 1..=2 * CAPACITY.get() {
+                ask(key, refusal()).await;
+            }
+            assert!(matches!(*ask(0, refusal()).await, Presence::Exists(_)));
+            assert_eq!(cache.0.lock().len(), cached);
         }
-        assert!(matches!(*ask(0, refusal()).await, Presence::Exists(_)));
     }
 
     #[tokio::test(start_paused = true)]

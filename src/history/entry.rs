@@ -1,14 +1,12 @@
 //! One thing that happened to one object.
 
+use std::{cmp::Ordering, sync::Arc};
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{
-        capacity::Resources,
-        kind::Kind,
-        reason::{Notice, ReasonCode},
-    },
+    model::{capacity::Resources, kind::Kind, reason::Notice},
     util::macros::words,
 };
 
@@ -77,12 +75,36 @@ impl Entry {
         let (name, uid, reclaimed) = (name.to_owned(), uid.to_owned(), Resources::default());
         Self { at, first_at: at, count: 1, kind, name, uid, id: None, actor, what, why, reclaimed }
     }
+}
 
-    /// An entry with the same key is a repeat. The message is left out, because it has ages and Azure's IDs in it.
-    pub(super) fn key(&self) -> Key {
-        let Self { kind, name, uid, actor, what, why, .. } = self;
-        (*kind, name.clone(), uid.clone(), actor.clone(), *what, why.reason_code, why.azure_code.clone())
+/// An entry that is equal to its repeats, and differs from all other entries.
+#[derive(Clone, Debug)]
+pub(super) struct Distinct(pub Arc<Entry>);
+
+impl Distinct {
+    /// The message is left out, because it has ages and Azure's IDs in it.
+    fn key(&self) -> impl Ord {
+        let Entry { kind, name, uid, actor, what, why, .. } = &*self.0;
+        (kind, name, uid, actor, what, why.reason_code, &why.azure_code)
     }
 }
 
-pub(super) type Key = (Kind, String, String, Actor, What, ReasonCode, Option<String>);
+impl Ord for Distinct {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.key().cmp(&other.key())
+    }
+}
+
+impl PartialOrd for Distinct {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Distinct {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Distinct {}

@@ -6,8 +6,7 @@ pub mod format;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, btree_map},
-    iter::Map,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::Duration,
 };
@@ -15,7 +14,7 @@ use std::{
 use jiff::Timestamp;
 use serde::Serialize;
 
-use self::entry::Key;
+use self::entry::Distinct;
 pub use self::entry::{Actor, Entry, Via, What};
 use crate::{model::capacity::Resources, util::time};
 
@@ -25,8 +24,8 @@ pub const KEPT_FOR: Duration = Duration::from_hours(30 * 24);
 pub const MOST_ENTRIES: usize = 2_000;
 
 /// Copies share their entries, because a gate under load holds several copies of a full history.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct History(BTreeMap<Arc<Key>, Arc<Entry>>);
+#[derive(Clone, Debug, Default)]
+pub struct History(BTreeSet<Distinct>);
 
 /// The releases of one user that the gate would have denied.
 #[derive(Debug, PartialEq, Eq, Serialize)]
@@ -47,61 +46,72 @@ impl History {
         self.0.len()
     }
 
+    fn iter(&self) -> impl Iterator<Item = &Entry> {
+        self.0.iter().map(|it| &*it.0)
+    }
+
     /// Oldest first.
     pub fn entries(&self) -> Vec<&Entry> {
-        let mut all = Vec::from_iter(self.0.values().map(Arc::as_ref));
+        let mut all = Vec::from_iter(self.iter());
         all.sort_by_key(|entry| entry.at);
         all
     }
 
+    pub fn into_entries(self) -> impl Iterator<Item = Entry> {
+        self.0.into_iter().map(|it| Arc::unwrap_or_clone(it.0))
+    }
+
     /// Counts a repeat into the entry that it repeats.
     pub fn add(&mut self, entry: Entry) {
-        self.put(entry.key().into(), entry.into());
-    }
-
-    pub fn merge(&mut self, other: Self) {
-        other.0.into_iter().for_each(|(key, entry)| self.put(key, entry));
-    }
-
-    fn put(&mut self, key: Arc<Key>, entry: Arc<Entry>) {
-        let merged = match self.0.remove(&key) {
-            None => entry,
-            Some(known) => Arc::new(Entry {
+        let mut new = Distinct(entry.into());
+        if let Some(Distinct(known)) = self.0.take(&new) {
+            let entry = new.0;
+            new.0 = Arc::new(Entry {
                 count: known.count.saturating_add(entry.count),
                 first_at: known.first_at.min(entry.first_at),
                 reclaimed: known.reclaimed.max(entry.reclaimed),
                 ..Arc::unwrap_or_clone(if known.at > entry.at { known } else { entry })
-            }),
-        };
-        self.0.insert(key, merged);
+            });
+        }
+        self.0.insert(new);
+    }
+
+    /// Adds an entry, and drops the oldest ones whenever there are a tenth more than can be stored.
+    pub fn add_within_limit(&mut self, entry: Entry, now: Timestamp) {
+        self.add(entry);
+        if self.len() > MOST_ENTRIES + MOST_ENTRIES / 10 {
+            self.trim(MOST_ENTRIES, now);
+        }
     }
 
     /// Adds the entries of our Events. Most of them are counted here already, and those are left out.
     pub fn add_events(&mut self, events: Vec<Entry>) {
-        let is_counted =
-            |event: &Entry| self.0.get(&event.key()).is_some_and(|it| (it.first_at..=it.at).contains(&event.at));
-        let new = Vec::from_iter(events.into_iter().filter(|event| !is_counted(event)));
-        self.extend(new);
+        let is_counted = |event: &Distinct| {
+            self.0.get(event).is_some_and(|Distinct(known)| (known.first_at..=known.at).contains(&event.0.at))
+        };
+        let new = Vec::from_iter(events.into_iter().map(|it| Distinct(it.into())).filter(|it| !is_counted(it)));
+        self.extend(new.into_iter().map(|it| Arc::unwrap_or_clone(it.0)));
     }
 
     pub fn retain(&mut self, keeps: impl Fn(&Entry) -> bool) {
-        self.0.retain(|_, entry| keeps(entry));
+        self.0.retain(|it| keeps(&it.0));
     }
 
     /// Keeps the newest `most` entries of the past 30 days.
     pub fn trim(&mut self, most: usize, now: Timestamp) {
         self.retain(|entry| time::between(entry.at, now) <= KEPT_FOR);
+        let mut oldest_first = Vec::from_iter(self.0.iter().cloned());
         // An entry from a clock that was far ahead must not outlast all others.
-        let mut keys =
-            Vec::from_iter(self.0.iter().map(|(key, it)| (!time::is_far_ahead(it.at, now), it.at, key.clone())));
-        keys.sort_unstable();
-        keys.iter().take(self.0.len().saturating_sub(most)).for_each(|(.., key)| drop(self.0.remove(key)));
+        oldest_first.sort_by_cached_key(|Distinct(it)| (!time::is_far_ahead(it.at, now), it.at));
+        for entry in oldest_first.iter().take(self.len().saturating_sub(most)) {
+            self.0.remove(entry);
+        }
     }
 
     /// Several actions on one object give its resources back only once.
     pub fn reclaimed(&self) -> Resources {
         let mut by_object = BTreeMap::<_, Resources>::new();
-        for entry in self.0.values() {
+        for entry in self.iter() {
             let most = by_object.entry((entry.kind, &entry.uid)).or_default();
             *most = entry.reclaimed.max(*most);
         }
@@ -111,7 +121,7 @@ impl History {
     /// The user with the most comes first.
     pub fn would_deny(&self) -> Vec<WouldDeny<'_>> {
         let mut by_user = BTreeMap::<_, Vec<_>>::new();
-        for entry in self.0.values().filter(|entry| entry.what == What::WouldDeny) {
+        for entry in self.iter().filter(|entry| entry.what == What::WouldDeny) {
             by_user.entry(entry.actor.name.as_str()).or_default().push(entry);
         }
         let mut all = Vec::from_iter(by_user.into_iter().map(|(user, entries)| WouldDeny {
@@ -136,14 +146,5 @@ impl FromIterator<Entry> for History {
         let mut history = Self::default();
         history.extend(entries);
         history
-    }
-}
-
-impl IntoIterator for History {
-    type Item = Entry;
-    type IntoIter = Map<btree_map::IntoValues<Arc<Key>, Arc<Entry>>, fn(Arc<Entry>) -> Entry>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.0.into_values().map(Arc::unwrap_or_clone)
     }
 }

@@ -52,6 +52,18 @@ fn the_newest_two_thousand_entries_of_thirty_days_are_kept() {
 }
 
 #[test]
+fn a_full_history_and_as_many_new_entries_merge_into_the_newest_of_both() {
+    let every_second = |from: u64| (0..2_000).map(move |n| denial(&format!("n{}", from + 2 * n), ago(from + 2 * n)));
+    let repeat = denial("n3999", NOW);
+    let new = History::from_iter(every_second(2).take(1_999).chain([repeat.clone()]));
+    let history = format::decode(&format::append(&stored(every_second(1)), new, NOW).unwrap()).unwrap();
+
+    let newest = Vec::from_iter((1..2_000).rev().map(|age| denial(&format!("n{age}"), ago(age))));
+    let counted = Entry { count: 2, first_at: ago(3_999), ..repeat };
+    assert_eq!(history.entries(), Vec::from_iter(newest.iter().chain([&counted])));
+}
+
+#[test]
 fn entries_that_do_not_compress_still_fit_in_a_config_map() {
     let mut rng = fastrand::Rng::with_seed(1);
     let noisy = (0..700).map(|age| Entry {
@@ -99,7 +111,8 @@ fn a_newer_format_is_not_overwritten_and_damaged_entries_are_set_aside() {
     let mut damaged = stored([denial("b", NOW)]);
     damaged.get_mut("entries").unwrap().truncate(40);
     let written = format::append(&damaged, new(), NOW).unwrap();
-    assert_eq!((&written["damaged"], format::decode(&written)), (&damaged["entries"], Ok(new())));
+    assert_eq!(written["damaged"], damaged["entries"]);
+    assert_eq!(format::decode(&written).unwrap().entries(), new().entries());
 }
 
 #[test]

@@ -53,7 +53,7 @@ pub async fn run(mut args: CaptureArgs) -> Result<Exit, Fatal> {
 
     let report = &inspection.report;
     let (locks, history) = futures::join!(source.locks(report), source.history());
-    let (locks, history) = (locks.into_iter().map(|lock| lock.id).collect(), history.into_iter().collect());
+    let (locks, history) = (locks.into_iter().map(|lock| lock.id).collect(), history.into_entries().collect());
     let extras = Extras { symptoms, remembered, capacity, locks, history, reads: reads.into_iter().collect() };
     let capture = Capture::new(&inspection, ledger, installed, extras);
     let failed = |doing: &str, why| {
