@@ -13,7 +13,7 @@ use crate::{
         id::{MachineId, Name, ResourceId, ResourceType},
         keys,
     },
-    util::{macros::optional_fields, text},
+    util::{macros::optional_fields, shared, text},
 };
 
 const BOOTSTRAP_EXTENSIONS: [&str; 2] = ["cse-agent-karpenter", "windows-cse-agent-karpenter"];
@@ -81,7 +81,7 @@ fn tags(raw: &RawTags) -> Tags {
     };
     let given = |name| tag(name).map(text::excerpt).filter(|value| !value.is_empty());
     Tags {
-        cluster: tag(keys::CLUSTER_TAG).and_then(Name::new),
+        cluster: tag(keys::CLUSTER_TAG).and_then(Name::shared),
         pool: given(keys::POOL_TAG),
         claim: given(keys::CLAIM_TAG),
         // The tag keeps the resource even if it gives no reason.
@@ -174,7 +174,7 @@ pub fn vm(json: &[u8]) -> Option<Vm> {
         bootstrapped: has_extension(BOOTSTRAP_EXTENSIONS),
         bootstrap_error: error_of(&is_karpenters).or_else(|| error_of(&is_bootstrap)),
         has_failed_bootstrap: error_of(&is_karpenters).is_some(),
-        region: location.as_deref().and_then(Name::new),
+        region: location.as_deref().and_then(Name::shared),
         has_billing_extension: has_extension(BILLING_EXTENSIONS),
         has_unnamed_extension: resources.iter().flatten().any(|extension| extension.name().is_none()),
         data_disks: storage.as_ref().map(|storage| storage.data_disks.iter().flatten().map(data_disk).collect()),
@@ -193,7 +193,11 @@ pub fn nic(json: &[u8]) -> Option<Nic> {
         state: state(properties.provisioning_state),
         in_use: users.iter().any(Option::is_some) || properties.hosted_workloads.is_some_and(|all| !all.is_empty()),
         addresses: properties.ip_configurations.as_ref().map_or(0, |all| all.len().try_into().unwrap_or(u32::MAX)),
-        subnet: properties.ip_configurations.into_iter().flatten().find_map(|it| it.properties?.subnet?.id),
+        subnet: properties
+            .ip_configurations
+            .into_iter()
+            .flatten()
+            .find_map(|it| Some(shared::text(&it.properties?.subnet?.id?))),
     })
 }
 

@@ -206,7 +206,7 @@ pub fn claim(object: ClaimObject) -> NodeClaim {
 pub fn node(object: NodeObject) -> Node {
     let owner = object.metadata.owner(Word::NodeClaim).and_then(|owner| owner.name.clone());
     let has_hosted_label = object.metadata.labels.as_ref().is_some_and(|labels| labels.hosted_vm.is_some());
-    let region = object.metadata.labels.as_ref().and_then(|labels| Name::new(labels.region.as_ref()?));
+    let region = object.metadata.labels.as_ref().and_then(|labels| Name::shared(labels.region.as_ref()?));
     let (meta, _) = object.metadata.into_parts(Kind::Node);
     let (spec, status) = (object.spec.unwrap_or_default(), object.status.unwrap_or_default());
     // Karpenter's `v1beta1` uses the second name for this taint.

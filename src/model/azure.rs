@@ -1,5 +1,7 @@
 //! VMs, NICs, disks and AKS Machines, with only the fields that a decision needs.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -132,7 +134,7 @@ pub struct Nic {
     pub in_use: bool,
     pub addresses: u32,
     /// The ID of its subnet.
-    pub subnet: Option<String>,
+    pub subnet: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,6 +10,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use crate::util::shared;
+
 /// One segment of a resource ID. It has no character that could end a segment of a URL, or be decoded into another
 /// character.
 #[derive(Clone, Serialize, Deserialize)]
@@ -21,14 +23,22 @@ pub struct Name {
 
 impl Name {
     pub fn new(text: &str) -> Option<Self> {
+        Self::stored_by(text, |text| text.into())
+    }
+
+    /// Like [`Self::new`], for a name that thousands of objects repeat, such as a subscription.
+    pub fn shared(text: &str) -> Option<Self> {
+        Self::stored_by(text, shared::text)
+    }
+
+    fn stored_by(text: &str, store: fn(&str) -> Arc<str>) -> Option<Self> {
         let allowed = |c: char| c.is_alphanumeric() || matches!(c, '-' | '_' | '.' | '(' | ')');
         // No Azure name ends in a dot, which also rules out `.` and `..`.
         if text.is_empty() || text.len() > 260 || text.ends_with('.') || !text.chars().all(allowed) {
             return None;
         }
-        let lower = text.to_lowercase();
-        let text = Arc::<str>::from(text);
-        Some(Self { lower: if *lower == *text { text.clone() } else { lower.into() }, text })
+        let (lower, text) = (text.to_lowercase(), store(text));
+        Some(Self { lower: if *lower == *text { text.clone() } else { store(&lower) }, text })
     }
 
     pub fn as_str(&self) -> &str {
@@ -125,8 +135,8 @@ impl fmt::Display for Scope {
 fn split(id: &str) -> Option<(Scope, Vec<&str>)> {
     let mut segments = id.trim_matches('/').split('/');
     let mut value_of = |key: &str| segments.next().filter(|found| found.eq_ignore_ascii_case(key)).and(segments.next());
-    let subscription = Name::new(value_of("subscriptions")?)?;
-    let group = Name::new(value_of("resourceGroups")?)?;
+    let subscription = Name::shared(value_of("subscriptions")?)?;
+    let group = Name::shared(value_of("resourceGroups")?)?;
     let provider = value_of("providers")?;
     Some((Scope { subscription, group }, std::iter::once(provider).chain(segments).collect()))
 }
@@ -206,7 +216,7 @@ impl MachineId {
         if ![provider, clusters, pools, machines].iter().zip(expected).all(|(a, b)| a.eq_ignore_ascii_case(b)) {
             return None;
         }
-        let pool = MachinePool { scope, cluster: Name::new(cluster)?, name: Name::new(pool)? };
+        let pool = MachinePool { scope, cluster: Name::shared(cluster)?, name: Name::shared(pool)? };
         Some(Self { pool, name: Name::new(name)? })
     }
 }

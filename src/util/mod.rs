@@ -2,5 +2,6 @@
 
 pub mod file_format;
 pub mod macros;
+pub mod shared;
 pub mod text;
 pub mod time;
