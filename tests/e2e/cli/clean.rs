@@ -190,6 +190,8 @@ async fn it_obeys_names_filters_keep_and_the_pause() -> Result<()> {
     assert_eq!(chosen(&["nic/AKS-WEB-N0000", "web-works", "web-s0001"]).await?, (1, "aks-web-n0000".into()));
     let released = laptop(&lab, &["release", "--pool=gpu", "--yes", "--grace=0s", "-o", "json"]).run().await?;
     assert_eq!(released.success()?.json()?["released"], json!([]));
+    let left_out = laptop(&lab, &["release", "web-s0000", "--pool=gpu", "--dry-run"]).run().await?;
+    assert_mentions(&left_out.success()?.stdout, &["--pool or --older-than leaves out NodeClaim web-s0000"]);
 
     let metadata = json!({ "name": LEDGER, "annotations": { "nodeclaim-guard/paused": "an upgrade" } });
     lab.kube.within(NAMESPACE).create(Kind::ConfigMap, json!({ "metadata": metadata })).await?;

@@ -45,9 +45,16 @@ pub async fn run(mut args: ReleaseArgs) -> Result<Exit, Fatal> {
     let Inspection { observation, mut report } = session.inspect().await?;
     let ledger_uid = session.find_pause(&args.sweep.cluster, &mut report).await?;
     let check_again_at = Instant::now() + session.reaper.policy.grace(Rule::StuckFinalizer).unwrap_or_default();
-    let chosen = choose(&args, &observation.facts(&session.reaper.policy), &observation)?;
+    let (filter, now) = (args.filters.filter(), observation.cluster.at);
+    let (chosen, left_out): (Vec<_>, Vec<_>) =
+        choose(&args, &observation.facts(&session.reaper.policy), &observation)?.into_iter().partition(|it| {
+            filter.admits_pool(it.pool.as_deref()) && filter.admits_age(it.deleting_since.or(Some(it.created)), now)
+        });
     let Selection { mut staying, is_unverified } = release::select(&mut report, &chosen, &observation);
     report.warnings.extend(unknown_pools(&args.filters.pool, &observation.cluster, &report));
+    report.warnings.extend(left_out.iter().filter(|_| !args.names.is_empty()).map(|it| {
+        ReasonCode::NothingToClean.with(format!("--pool or --older-than leaves out {} {}", it.kind, it.name))
+    }));
     let mut has_failed = is_unverified || (!args.names.is_empty() && !staying.is_empty());
 
     let is_table = args.sweep.output == Output::Table;
@@ -135,9 +142,5 @@ fn choose<'a>(args: &ReleaseArgs, facts: &Facts<'_>, observation: &'a Observatio
             return Err(Fatal::usage(ReasonCode::NotFound, message));
         }
     }
-    let filter = args.filters.filter();
-    chosen.retain(|it| {
-        filter.admits_pool(it.pool.as_deref()) && filter.admits_age(it.deleting_since.or(Some(it.created)), cluster.at)
-    });
     Ok(chosen)
 }
