@@ -156,6 +156,7 @@ fn the_histories_with_a_rare_case_pass() {
     for (acting, seed, case) in [
         (Acting::Reaper, 113_084, "a create fails after its NodeClaim has registered"),
         (Acting::Reaper, 445_589, "the list lacks a VM, and nothing names its Machine's pool"),
+        (Acting::Reaper, 841_759, "a disk has the keep tag, and the list of disks has failed"),
         (Acting::Clean, 2614, "an object's age counts in a look that cannot read the object"),
         (Acting::Clean, 3840, "a teardown acts only under its own rules"),
     ] {
