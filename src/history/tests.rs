@@ -1,5 +1,6 @@
 use std::{collections::BTreeMap, time::Duration};
 
+use base64::prelude::*;
 use proptest::prelude::*;
 
 use super::{format::Unreadable, *};
@@ -108,11 +109,15 @@ fn a_newer_format_is_not_overwritten_and_damaged_entries_are_set_aside() {
     let newer = BTreeMap::from([("format".to_owned(), "2".to_owned())]);
     assert_eq!(format::append(&newer, new(), NOW), Err(Unreadable::Newer("2".to_owned())));
 
-    let mut damaged = stored([denial("b", NOW)]);
-    damaged.get_mut("entries").unwrap().truncate(40);
-    let written = format::append(&damaged, new(), NOW).unwrap();
-    assert_eq!(written["damaged"], damaged["entries"]);
-    assert_eq!(format::decode(&written).unwrap().entries(), new().entries());
+    let good = BASE64_STANDARD.decode(&stored([denial("b", NOW)])["entries"]).unwrap();
+    // The checksum is in the last 8 bytes, so that damage shows only after the entry has been read.
+    let wrong_checksum = [&good[..good.len() - 8], &[0; 8]].concat();
+    for gzip in [&good[..30], &wrong_checksum] {
+        let damaged = BTreeMap::from([("entries".to_owned(), BASE64_STANDARD.encode(gzip))]);
+        let written = format::append(&damaged, new(), NOW).unwrap();
+        assert_eq!(written["damaged"], damaged["entries"]);
+        assert_eq!(format::decode(&written).unwrap().entries(), new().entries());
+    }
 }
 
 #[test]

@@ -58,11 +58,7 @@ pub fn select(report: &mut Report, chosen: &[&Meta], observation: &Observation) 
     report.items.iter_mut().filter(|item| item.is_safe_to_release()).for_each(|item| item.decision = Decision::Act);
     let (safe, facts) = (released_by(report, |decision| *decision == Decision::Act), observation.facts(&report.policy));
     // A Node is not listed if its NodeClaim is.
-    let has_chosen_claim = |object: &Meta| {
-        let node = facts.cluster.node(&object.name).filter(|_| object.kind == Kind::Node);
-        let mut claims = node.into_iter().flat_map(|node| facts.cluster.claims_of(&RelatedNames::of_node(node)));
-        claims.any(|claim| chosen.contains_key(&address(&claim.meta)))
-    };
+    let has_chosen_claim = |object: &Meta| claims_of_node(object, facts.cluster).any(|it| chosen.contains_key(&it));
     let staying = chosen.values().filter(|object| !has_chosen_claim(object) && !safe.contains(&address(object)));
     let staying = staying.map(|object| Staying {
         kind: object.kind,
@@ -73,6 +69,21 @@ pub fn select(report: &mut Report, chosen: &[&Meta], observation: &Observation) 
         staying: staying.collect(),
         is_unverified: chosen.keys().any(|address| observation.missing(address, Rule::StuckFinalizer).is_some()),
     }
+}
+
+/// A warning for each named object that the filters leave out. A Node is released with its NodeClaim all the same.
+pub fn warn_of_left_out(left_out: &[&Meta], chosen: &[&Meta], cluster: &Snapshot) -> Vec<Notice> {
+    let chosen = BTreeSet::from_iter(chosen.iter().copied().map(address));
+    let alone = left_out.iter().filter(|object| !claims_of_node(object, cluster).any(|it| chosen.contains(&it)));
+    let warning =
+        |(kind, name)| ReasonCode::NothingToClean.with(format!("--pool or --older-than leaves out {kind} {name}"));
+    BTreeSet::from_iter(alone.copied().map(address)).into_iter().map(warning).collect()
+}
+
+/// Empty unless `object` is a Node.
+fn claims_of_node(object: &Meta, cluster: &Snapshot) -> impl Iterator<Item = Address> {
+    let node = cluster.node(&object.name).filter(|_| object.kind == Kind::Node);
+    node.into_iter().flat_map(|node| cluster.claims_of(&RelatedNames::of_node(node))).map(|claim| address(&claim.meta))
 }
 
 /// The objects that are released by the findings whose decision `matches`.
@@ -138,4 +149,19 @@ pub fn why_attempt_left_it(outcome: &Outcome) -> Option<Notice> {
         Outcome::Unfinished => later(record::OUT_OF_TIME),
         Outcome::Refused => ReasonCode::DeletesRefused.with("not released"),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixture::Scenario;
+
+    #[test]
+    fn a_left_out_object_gets_one_warning_and_a_node_gets_none_if_its_node_claim_is_chosen() {
+        let scenario = Scenario::with_machine();
+        let (claim, node, cluster) = (&scenario.claims[0].meta, &scenario.nodes[0].meta, scenario.observe().cluster);
+        assert_eq!(warn_of_left_out(&[claim, node, claim], &[], &cluster).len(), 2);
+        assert_eq!(warn_of_left_out(&[claim], &[node], &cluster).len(), 1);
+        assert_eq!(warn_of_left_out(&[node], &[claim], &cluster), []);
+    }
 }

@@ -189,7 +189,9 @@ async fn it_obeys_names_filters_keep_and_the_pause() -> Result<()> {
     assert_eq!(chosen(&["--rule", "orphan-disk"]).await?, (0, "aks-web-d0000".into()));
     assert_eq!(chosen(&["nic/AKS-WEB-N0000", "web-works", "web-s0001"]).await?, (1, "aks-web-n0000".into()));
     let released = laptop(&lab, &["release", "--pool=gpu", "--yes", "--grace=0s", "-o", "json"]).run().await?;
-    assert_eq!(released.success()?.json()?["released"], json!([]));
+    let released = released.success()?.json()?;
+    assert_eq!(released["released"], json!([]));
+    assert!(!released["warnings"].to_string().contains("leaves out"), "{released}");
     let left_out = laptop(&lab, &["release", "web-s0000", "--pool=gpu", "--dry-run"]).run().await?;
     assert_mentions(&left_out.success()?.stdout, &["--pool or --older-than leaves out NodeClaim web-s0000"]);
 

@@ -52,9 +52,9 @@ pub async fn run(mut args: ReleaseArgs) -> Result<Exit, Fatal> {
         });
     let Selection { mut staying, is_unverified } = release::select(&mut report, &chosen, &observation);
     report.warnings.extend(unknown_pools(&args.filters.pool, &observation.cluster, &report));
-    report.warnings.extend(left_out.iter().filter(|_| !args.names.is_empty()).map(|it| {
-        ReasonCode::NothingToClean.with(format!("--pool or --older-than leaves out {} {}", it.kind, it.name))
-    }));
+    if !args.names.is_empty() {
+        report.warnings.extend(release::warn_of_left_out(&left_out, &chosen, &observation.cluster));
+    }
     let mut has_failed = is_unverified || (!args.names.is_empty() && !staying.is_empty());
 
     let is_table = args.sweep.output == Output::Table;
