@@ -30,8 +30,7 @@ mod simulation;
 mod tls;
 mod util;
 
-/// It gives freed pages back, where glibc's allocator would keep a pod at its peak for good. `.cargo/config.toml` has its
-/// options. A build without them leaves that work to a background thread.
+/// Its background thread gives freed pages back, where glibc's allocator would keep a pod at its peak for good.
 #[cfg(target_os = "linux")]
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;

@@ -43,7 +43,8 @@ struct Redactor {
 pub fn redact(capture: &Capture) -> Result<Capture, String> {
     let mut json = serde_json::to_value(capture).map_err(|why| why.to_string())?;
     Redactor::new(&json)?.replace_in(&mut json, "");
-    let redacted = serde_json::from_value(json).ok().map(|redacted| Capture { redacted: true, ..redacted });
+    // `from_value` would add a second copy of the whole parser to the binary.
+    let redacted = serde_json::from_str(&json.to_string()).ok().map(|redacted| Capture { redacted: true, ..redacted });
     redacted.filter(|redacted| outline(redacted) == outline(capture)).ok_or_else(|| {
         "a name that has to go is also part of a name that the rules depend on, so the findings would change".to_owned()
     })

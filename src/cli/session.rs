@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     azure::{Arm, Role, access::Lock},
     cli::{Fatal, args::SweepArgs},
-    cluster::{Cluster, Kubernetes, inspect::Workload},
+    cluster::{Cluster, Kubernetes, Workload},
     diagnosis::{Symptoms, capacity::Capacity, crd_problem},
     model::{
         error::ApiError,

@@ -2,20 +2,17 @@
 
 use k8s_openapi::{
     api::{
-        admissionregistration::v1::ValidatingWebhookConfiguration,
-        apps::v1::Deployment,
-        authorization::v1::SubjectAccessReview,
-        batch::v1::CronJob,
-        core::v1::{PodTemplateSpec, Secret},
+        admissionregistration::v1::ValidatingWebhookConfiguration, authorization::v1::SubjectAccessReview,
+        core::v1::Secret,
     },
-    apimachinery::pkg::{apis::meta::v1::ObjectMeta, version::Info},
+    apimachinery::pkg::version::Info,
 };
 use serde::de::IgnoredAny;
 use serde_json::json;
 
 use crate::{
     cluster::{
-        Kubernetes,
+        Kubernetes, Workload,
         api::{Path, Write, unless_missing},
     },
     model::{cluster::Meta, error::ApiError},
@@ -41,66 +38,6 @@ impl std::fmt::Display for Right {
         write!(f, "{} {}", self.verb, self.resource)?;
         self.name.iter().try_for_each(|name| write!(f, "/{name}"))?;
         self.namespace.iter().try_for_each(|namespace| write!(f, " in {namespace}"))
-    }
-}
-
-/// The gate's Deployment, or the reaper's CronJob or Deployment.
-#[derive(Clone, Debug)]
-pub struct Workload {
-    /// As kubectl names it: `cronjob/nodeclaim-guard-reaper`.
-    pub name: String,
-    pub namespace: String,
-    pub service_account: String,
-    pub args: Vec<String>,
-    /// Suspended, or scaled to zero.
-    pub is_stopped: bool,
-    /// Its pods have the workload identity label, or a setting that may supply a credential.
-    pub has_identity: bool,
-    /// Its variables and flags do not give both the subscription and the node resource group.
-    pub needs_discovery: bool,
-    /// The Secret that holds its certificate, whether the workload manages that Secret or mounts it.
-    pub secret: Option<String>,
-}
-
-impl Workload {
-    fn new(kind: &str, metadata: ObjectMeta, template: PodTemplateSpec, is_stopped: bool) -> Option<Self> {
-        let pod = template.spec?;
-        let container = pod.containers.first()?;
-        let args = container.args.clone().unwrap_or_default();
-        let labels = template.metadata.and_then(|metadata| metadata.labels).unwrap_or_default();
-        let credentials = ["AZURE_CLIENT_SECRET", "AZURE_FEDERATED_TOKEN_FILE", "NODECLAIM_GUARD_MANAGED_IDENTITY"];
-        let has_identity = labels.get("azure.workload.identity/use").is_some_and(|value| value == "true")
-            || container.env.iter().flatten().any(|variable| credentials.contains(&variable.name.as_str()))
-            || container.env_from.iter().flatten().next().is_some()
-            || args.iter().any(|arg| arg == "--managed-identity");
-        let is_given = |variable: &str, flag: &str| {
-            container.env.iter().flatten().any(|set| set.name == variable)
-                || args.iter().any(|arg| arg.starts_with(flag))
-        };
-        let needs_discovery = !(is_given("AZURE_SUBSCRIPTION_ID", "--subscription-id")
-            && is_given("AZURE_NODE_RESOURCE_GROUP", "--node-resource-group"));
-        let managed = args.iter().find_map(|arg| Some(arg.strip_prefix("--tls-secret=")?.to_owned()));
-        let mounted = pod
-            .volumes
-            .iter()
-            .flatten()
-            .filter(|volume| volume.name == "tls")
-            .find_map(|volume| volume.secret.clone()?.secret_name);
-        let service_account = pod.service_account_name.clone().unwrap_or_else(|| "default".to_owned());
-        Some(Self {
-            name: format!("{kind}/{}", metadata.name?),
-            namespace: metadata.namespace?,
-            service_account,
-            args,
-            is_stopped,
-            has_identity,
-            needs_discovery,
-            secret: managed.or(mounted),
-        })
-    }
-
-    pub fn has_arg(&self, arg: &str) -> bool {
-        self.args.iter().any(|given| given == arg)
     }
 }
 
@@ -185,16 +122,8 @@ impl Kubernetes {
             let scope = namespace.into_iter().fold(Path::new(group), Path::namespace);
             scope.join(resource).with("labelSelector", LABEL)
         };
-        let deployment = |Deployment { metadata, spec, .. }| {
-            let spec = spec?;
-            Workload::new("deployment", metadata, spec.template, spec.replicas == Some(0))
-        };
-        let cron_job = |job: CronJob| {
-            let spec = job.spec?;
-            Workload::new("cronjob", job.metadata, spec.job_template.spec?.template, spec.suspend == Some(true))
-        };
-        let mut all: Vec<_> = self.api.list(&ours("/apis/apps/v1", "deployments"), deployment).await?;
-        all.extend(self.api.list::<_, _, Vec<_>>(&ours("/apis/batch/v1", "cronjobs"), cron_job).await?);
+        let mut all: Vec<_> = self.api.list(&ours("/apis/apps/v1", "deployments"), Workload::of_deployment).await?;
+        all.extend(self.api.list::<_, _, Vec<_>>(&ours("/apis/batch/v1", "cronjobs"), Workload::of_cron_job).await?);
         Ok(all)
     }
 

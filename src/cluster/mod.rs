@@ -10,6 +10,7 @@ pub mod lease;
 mod symptoms;
 mod watch_cache;
 pub mod wire;
+mod workload;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,6 +22,7 @@ pub use connect::{ConnectError, connect, contexts};
 use jiff::Timestamp;
 pub use kubernetes::Kubernetes;
 pub use watch_cache::Triggers;
+pub use workload::Workload;
 
 use crate::{
     cluster::lease::LeaseRecord,

@@ -154,7 +154,8 @@ pub fn decode<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     if !text.contains(r#""added""#) {
         return serde_json::from_str(text);
     }
-    serde_json::from_value(put_back(serde_json::from_str(text)?, is_new)?)
+    // `from_value` would add a second copy of the whole parser to the binary.
+    serde_json::from_str(&put_back(serde_json::from_str(text)?, is_new)?.to_string())
 }
 
 fn keys_of(collection: Option<&Value>) -> Vec<String> {

@@ -22,7 +22,7 @@ use crate::{
         session::Session,
         values,
     },
-    cluster::{Cluster, inspect::Workload},
+    cluster::{Cluster, Workload},
     config::policy::Policy,
     model::{
         Mode,

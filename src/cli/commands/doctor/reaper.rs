@@ -2,7 +2,7 @@
 
 use crate::{
     cli::commands::doctor::{Checks, Installation, REINSTALL},
-    cluster::{Cluster, inspect::Workload},
+    cluster::{Cluster, Workload},
     ledger::controls,
     model::{command::Command, reason::ReasonCode, rule::Rule},
     plan::report::SWEEP_OVERDUE,

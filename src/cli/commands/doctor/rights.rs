@@ -7,7 +7,7 @@ use futures::future::join_all;
 use crate::{
     admin::reaper_metrics,
     cli::commands::doctor::{Checks, Installation, REINSTALL},
-    cluster::inspect::{Right, Workload},
+    cluster::{Workload, inspect::Right},
     history, ledger,
     model::{error::ErrorKind, kind::Kind, reason::ReasonCode, rule::Rule},
     reaper::sweep,
