@@ -26,7 +26,7 @@ ENV CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=x86_64-linux-gnu-gcc \
     CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 # See .cargo/config.toml, which is not copied.
 ENV AWS_LC_SYS_NO_JITTER_ENTROPY=1 \
-    JEMALLOC_SYS_WITH_MALLOC_CONF=narenas:1,tcache_nslots_small_max:32
+    JEMALLOC_SYS_WITH_MALLOC_CONF=narenas:1,tcache_nslots_small_max:32,dirty_decay_ms:1000
 WORKDIR /src
 # The dependencies take most of the time. This layer builds them around empty sources, so it changes only with the manifests.
 COPY Cargo.toml Cargo.lock ./
