@@ -155,7 +155,11 @@ pub fn decode<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
         return serde_json::from_str(text);
     }
     // `from_value` would add a second copy of the whole parser to the binary.
-    serde_json::from_str(&put_back(serde_json::from_str(text)?, is_new)?.to_string())
+    serde_json::from_str(&put_back(serde_json::from_str(text)?, is_new)?.to_string()).map_err(|why| {
+        // The position is in the text that we just made, and not in the stored text that a person would open.
+        let position = format!(" at line {} column {}", why.line(), why.column());
+        serde::de::Error::custom(why.to_string().trim_end_matches(&position))
+    })
 }
 
 fn keys_of(collection: Option<&Value>) -> Vec<String> {

@@ -119,6 +119,19 @@ fn a_ledger_that_names_no_usable_format_is_damaged() {
 }
 
 #[test]
+fn an_error_gives_a_position_only_if_that_is_in_the_stored_text() {
+    let damaged = |why: &str| Err(Unreadable::Damaged(why.to_owned()));
+    assert_eq!(
+        Ledger::decode(r#"{"findings":7,"format":1}"#),
+        damaged("invalid type: integer `7`, expected a map at line 1 column 13")
+    );
+    assert_eq!(
+        Ledger::decode(r#"{"added":[],"findings":7,"format":1}"#),
+        damaged("invalid type: integer `7`, expected a map")
+    );
+}
+
+#[test]
 fn no_entry_is_larger_than_those_that_always_fit() {
     let (key, entry) = largest(Rule::StalledTermination, Kind::Nic, 0);
     assert!(

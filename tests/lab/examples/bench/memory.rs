@@ -17,7 +17,7 @@ use crate::{Bench, no_op};
 
 /// As many writes as an API server has in flight by default.
 const CONNECTIONS: usize = 200;
-/// The allocator gives freed pages back within ten seconds, whatever its options.
+/// The allocator gives freed pages back within a second with our options, and within ten seconds without them.
 const SETTLES_IN: Duration = Duration::from_secs(20);
 
 pub async fn webhook(bench: &Bench) -> Result<Vec<Row>> {
