@@ -170,7 +170,15 @@ impl Api {
         now.checked_add(*self.offset.lock()).unwrap_or(now)
     }
 
-    async fn send(&self, method: Method, path: &Path, content_type: &str, body: Vec<u8>) -> Result<Reply, ApiError> {
+    /// The reply's body replaces the contents of `buffer`.
+    async fn send(
+        &self,
+        method: Method,
+        path: &Path,
+        content_type: &str,
+        body: Vec<u8>,
+        mut buffer: Vec<u8>,
+    ) -> Result<Reply, ApiError> {
         let unreachable = |error: &dyn std::error::Error| {
             ApiError::other(ReasonCode::Unreachable, "cannot reach the API server", text::with_causes(error))
         };
@@ -191,7 +199,8 @@ impl Api {
             }
             let retry_after = header(header::RETRY_AFTER).and_then(|text| text.parse().ok()).map(Duration::from_secs);
             // Collecting the frames first would keep a page in memory twice.
-            let (mut body, mut is_cut) = (Vec::new(), false);
+            buffer.clear();
+            let (mut body, mut is_cut) = (buffer, false);
             while let Some(frame) = frames.frame().await {
                 let data = frame.map_err(|error| unreachable(&error))?.into_data().unwrap_or_default();
                 is_cut = body.len() + data.len() > path.most_bytes;
@@ -211,25 +220,25 @@ impl Api {
         tokio::time::timeout(path.timeout, exchange).await.map_err(late)?
     }
 
-    async fn fetch(&self, path: &Path) -> Result<Reply, ApiError> {
+    async fn fetch(&self, path: &Path, mut buffer: Vec<u8>) -> Result<Reply, ApiError> {
         let mut attempts = 1;
         loop {
-            let reply = self.send(Method::GET, path, JSON, Vec::new()).await?;
+            let reply = self.send(Method::GET, path, JSON, Vec::new(), buffer).await?;
             if reply.status != 429 || attempts == READ_ATTEMPTS {
                 return Ok(reply);
             }
             tokio::time::sleep(reply.retry_after.unwrap_or(Duration::from_secs(1)).min(Duration::from_secs(5))).await;
-            attempts += 1;
+            (attempts, buffer) = (attempts + 1, reply.body);
         }
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &Path) -> Result<Option<T>, ApiError> {
-        unless_missing(self.fetch(path).await?.parse())
+        unless_missing(self.fetch(path, Vec::new()).await?.parse())
     }
 
     /// Like [`Self::get`], for the discovery document of an API group's version. A 404 for that is plain text.
     pub async fn discover<T: DeserializeOwned>(&self, path: &Path) -> Result<Option<T>, ApiError> {
-        let reply = self.fetch(path).await?;
+        let reply = self.fetch(path, Vec::new()).await?;
         if reply.status == 404 { Ok(None) } else { reply.parse().map(Some) }
     }
 
@@ -240,11 +249,13 @@ impl Api {
         trim: impl Fn(W) -> Option<T>,
     ) -> Result<C, ApiError> {
         let (mut all, mut next, mut attempts) = (C::default(), None::<String>, 1);
-        let mut items = path.page;
+        // All pages use one buffer. Getting new memory from the kernel for each would slow a large sweep.
+        let (mut items, mut buffer) = (path.page, Vec::new());
         loop {
             let most_bytes = if items > 1 { LARGEST_PAGE } else { usize::MAX };
             let first = Path { most_bytes, ..path.clone() }.with("limit", &items.to_string());
-            let reply = self.fetch(&next.iter().fold(first, |path, token| path.with("continue", token))).await?;
+            let page = next.iter().fold(first, |path, token| path.with("continue", token));
+            let reply = self.fetch(&page, std::mem::take(&mut buffer)).await?;
             if reply.is_cut {
                 items = (items / 4).max(1);
                 continue;
@@ -263,7 +274,7 @@ impl Api {
             if page.metadata.next.is_empty() {
                 return Ok(all);
             }
-            next = Some(page.metadata.next);
+            (next, buffer) = (Some(page.metadata.next), reply.body);
         }
     }
 
@@ -288,7 +299,7 @@ impl Api {
             Write::Delete => (Method::DELETE, JSON),
         };
         let path = if method == Method::DELETE { path } else { path.with("fieldManager", "nodeclaim-guard") };
-        self.send(method, &path, content_type, body.to_string().into_bytes()).await
+        self.send(method, &path, content_type, body.to_string().into_bytes(), Vec::new()).await
     }
 }
 

@@ -18,6 +18,10 @@ pub fn excerpt(text: &str) -> String {
 
 /// Like [`excerpt`], with another limit.
 pub fn one_line(text: &str, limit: usize) -> String {
+    // A sweep passes several plain words for each resource, such as its ID and its state.
+    if text.len() <= limit && text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return text.to_owned();
+    }
     let words = text.split(|c: char| c.is_whitespace() || is_unprintable(c)).filter(|word| !word.is_empty());
     clip(&words.take(limit).collect::<Vec<_>>().join(" "), limit)
 }
@@ -81,6 +85,13 @@ mod tests {
     #[test]
     fn an_excerpt_has_no_escape_sequences_or_line_breaks() {
         assert_eq!(excerpt("a\x1b[2Jb\r\n\tc\u{202e}d\u{9b}e"), "a [2Jb c d e");
+    }
+
+    #[test]
+    fn a_single_word_is_also_cut_and_made_printable() {
+        assert_eq!(one_line("abcde", 5), "abcde");
+        assert_eq!(one_line("abcdef", 5), "ab...");
+        assert_eq!(one_line("a\x7fb", 5), "a b");
     }
 
     #[test]
