@@ -254,8 +254,8 @@ impl Api {
         loop {
             let most_bytes = if items > 1 { LARGEST_PAGE } else { usize::MAX };
             let first = Path { most_bytes, ..path.clone() }.with("limit", &items.to_string());
-            let page = next.iter().fold(first, |path, token| path.with("continue", token));
-            let reply = self.fetch(&page, std::mem::take(&mut buffer)).await?;
+            let request = next.iter().fold(first, |path, token| path.with("continue", token));
+            let reply = self.fetch(&request, std::mem::take(&mut buffer)).await?;
             if reply.is_cut {
                 items = (items / 4).max(1);
                 continue;

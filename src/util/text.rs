@@ -18,7 +18,7 @@ pub fn excerpt(text: &str) -> String {
 
 /// Like [`excerpt`], with another limit.
 pub fn one_line(text: &str, limit: usize) -> String {
-    // A sweep passes several plain words for each resource, such as its ID and its state.
+    // One short, printable word needs no change. Most text is like that, such as a resource's UID or its state.
     if text.len() <= limit && text.bytes().all(|byte| byte.is_ascii_graphic()) {
         return text.to_owned();
     }
